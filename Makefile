@@ -1,0 +1,50 @@
+# make            builds build/lockstep and build/train        make setup   installs the packages that it needs
+# make test       runs the tests                               make demo    trains a small model on 2 ranks
+# Options: MPI=0 (one rank, no MPI), CUDA=0 (no toolkit), SANITIZE=1 (ASan and UBSan), WERROR=1, BUILD=folder
+
+BUILD ?= build
+MPI ?= 1
+CUDA ?= $(if $(shell command -v nvcc),1,0)
+CFLAGS ?= -O3 -g
+
+# Expanded by the shell in each recipe, not by make, so that `make setup test` sees what setup has just installed.
+LIBRARIES = openblas jansson libxxhash libutf8proc libpcre2-8 libjpeg libpng libwebp libwebpdemux \
+            $(if $(filter 1,$(MPI)),mpi-c)
+LIBRARY_CFLAGS = $$(pkg-config --cflags $(LIBRARIES) | sed 's/-I/-isystem /g')
+LIBRARY_LIBS = $$(pkg-config --libs $(LIBRARIES)) -lgif -lm -ldl
+
+# Contraction is off because resizing must match Pillow's arithmetic; kernels ask for it where they want it.
+BASE_FLAGS = -std=c11 -D_GNU_SOURCE -I. -fopenmp -pthread -ffp-contract=off -Wall -Wextra
+SANITIZERS = $(if $(filter 1,$(SANITIZE)),-fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all -O1)
+ALL_CFLAGS = $(BASE_FLAGS) $(CFLAGS) $(SANITIZERS) $(if $(filter 1,$(WERROR)),-Werror)
+
+UNUSED_TRANSPORT = dist/transport_$(if $(filter 1,$(MPI)),single,mpi).c
+SOURCES = $(filter-out train/main.c dist/transport_nccl.c $(UNUSED_TRANSPORT), \
+            $(wildcard base/*.c data/*.c dist/*.c kernels/*.c kernels/cpu/*.c model/*.c train/*.c train/*/*.c))
+OBJECTS = $(SOURCES:%.c=$(BUILD)/objects/%.o)
+
+.PHONY: all clean
+.SECONDARY:
+.DELETE_ON_ERROR:
+all: $(BUILD)/lockstep $(BUILD)/train
+
+$(BUILD)/objects/%.o: %.c
+	@mkdir -p $(@D)
+	@echo "cc $<"
+	@$(CC) $(ALL_CFLAGS) $(LIBRARY_CFLAGS) -MMD -MP -c $< -o $@
+
+$(BUILD)/liblockstep.a: $(OBJECTS)
+	@rm -f $@ && $(AR) qcs $@ $^
+
+$(BUILD)/lockstep: $(BUILD)/objects/train/main.o $(BUILD)/liblockstep.a
+	@echo "link $@"
+	@$(CC) $(ALL_CFLAGS) $(LDFLAGS) $^ $(LIBRARY_LIBS) -o $@
+
+$(BUILD)/train: $(BUILD)/lockstep
+	@ln -sf lockstep $@
+
+clean:
+	rm -rf $(BUILD)
+
+include $(wildcard */*.mk */*/*.mk)
+-include $(shell find $(BUILD)/objects -name '*.d' 2>/dev/null)

@@ -1,0 +1,28 @@
+#include "base/error.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+void error_set(Error *err, const char *format, ...) {
+    Error message; /* an argument may point into err */
+    va_list args;
+    va_start(args, format);
+    vsnprintf(message.text, sizeof message.text, format, args);
+    va_end(args);
+    memcpy(err->text, message.text, strlen(message.text) + 1);
+}
+
+void error_prefix(Error *err, const char *format, ...) {
+    Error place;
+    va_list args;
+    va_start(args, format);
+    vsnprintf(place.text, sizeof place.text, format, args);
+    va_end(args);
+    error_set(err, "%s: %s", place.text, err->text);
+}
+
+int error_report(const Error *err, int status) {
+    fprintf(stderr, "lockstep: %s\n", err->text);
+    return status;
+}

@@ -1,0 +1,254 @@
+#include "base/file.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#include <utf8proc.h>
+
+#include "base/hash.h"
+#include "base/memory.h"
+#include "base/number.h"
+#include "base/progress.h"
+
+enum { BLOCK_BYTES = 8 << 20 }; /* the most that one call moves between two ticks */
+
+static int (*interceptor)(const char *operation, const char *path);
+
+void file_intercept(int (*hook)(const char *operation, const char *path)) { interceptor = hook; }
+
+static bool allowed(const char *operation, const char *path) {
+    errno = interceptor ? interceptor(operation, path) : 0;
+    return errno == 0;
+}
+
+static const char *remedy(int cause) {
+    if (cause == ENOSPC || cause == EDQUOT) return "; free some space, or use another disk";
+    if (cause == ENOENT || cause == ENOTDIR) return "; check the path";
+    return cause == EACCES || cause == EROFS || cause == EPERM ? "; check the permissions" : "";
+}
+
+static bool outcome(bool ok, const char *operation, const char *path, Error *err) {
+    int cause = errno;
+    progress_tick();
+    if (ok) return true;
+    Text shown = {0};
+    text_append_escaped(&shown, path, strlen(path));
+    error_set(err, "cannot %s %s: %s%s", operation, shown.data, strerror(cause), remedy(cause));
+    free(shown.data);
+    return false;
+}
+
+/* Runs a system call that changes the disk. */
+#define CHANGE(operation, path, succeeded, err) outcome(allowed(operation, path) && (succeeded), operation, path, err)
+
+bool file_open(File *file, const char *path, Error *err) {
+    *file = (File){.descriptor = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC)};
+    if (!outcome(file->descriptor >= 0, "open", path, err)) return false;
+    file->path = format_string("%s", path);
+    struct stat status;
+    if (fstat(file->descriptor, &status) == 0 && S_ISREG(status.st_mode)) {
+        file->size = status.st_size;
+        return true;
+    }
+    file_close(file);
+    return fail(err, "%s is a folder, a pipe or a device; give a regular file", escaped(path).text);
+}
+
+bool file_create(File *file, const char *path, Error *err) {
+    *file = (File){0};
+    int flags = O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC;
+    if (!CHANGE("create", path, (file->descriptor = open(path, flags, 0666)) >= 0, err)) return false;
+    file->path = format_string("%s", path);
+    return true;
+}
+
+bool file_read_at(const File *file, void *bytes, int64_t size, int64_t offset, Error *err) {
+    for (int64_t done = 0, got; done < size; done += got) {
+        got = TEMP_FAILURE_RETRY(
+            pread(file->descriptor, (char *)bytes + done, min64(size - done, BLOCK_BYTES), offset + done));
+        if (!outcome(got >= 0, "read", file->path, err)) return false;
+        if (got == 0) return fail(err, "%s ends early; copy or download it again", escaped(file->path).text);
+    }
+    return true;
+}
+
+bool file_write_at(const File *file, const void *bytes, int64_t size, int64_t offset, Error *err) {
+    for (int64_t done = 0, put = 0; done < size; done += put) {
+        const char *block = (const char *)bytes + done;
+        put = allowed("write", file->path)
+                  ? TEMP_FAILURE_RETRY(pwrite(file->descriptor, block, min64(size - done, BLOCK_BYTES), offset + done))
+                  : -1;
+        if (!outcome(put > 0, "write", file->path, err)) return false;
+    }
+    return true;
+}
+
+bool file_sync(const File *file, Error *err) {
+    /* One fsync of gigabytes would look like a stall, so first flush block by block, with a tick for each. */
+    int64_t size = lseek(file->descriptor, 0, SEEK_END);
+    int flags = SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER;
+    for (int64_t at = 0; at + BLOCK_BYTES < size; at += BLOCK_BYTES) {
+        bool ok = sync_file_range(file->descriptor, at, BLOCK_BYTES, flags) == 0 || errno == ENOSYS || errno == EINVAL;
+        if (!outcome(ok, "sync", file->path, err)) return false;
+    }
+    return CHANGE("sync", file->path, fsync(file->descriptor) == 0, err);
+}
+
+void file_close(File *file) {
+    if (!file->path) return;
+    close(file->descriptor);
+    free(file->path);
+    *file = (File){0};
+}
+
+bool file_read_all(const char *path, int64_t limit, Text *content, Error *err) {
+    File file;
+    if (!file_open(&file, path, err)) return false;
+    bool ok = file.size <= limit
+                  ? file_read_at(&file, text_extend(content, file.size), file.size, 0, err)
+                  : fail(err, "%s has %s, over the limit of %s for such a file; check that it is the right one",
+                         escaped(path).text, human_bytes(file.size).text, human_bytes(limit).text);
+    file_close(&file);
+    return ok;
+}
+
+/* A lone surrogate becomes U+FFFD. */
+static void append_utf16(Text *text, const uint8_t *bytes, int64_t size, bool big_endian) {
+    text_extend(text, 0);
+    for (int64_t at = 0; at + 1 < size; at += 2) {
+        int32_t c = bytes[at + !big_endian] << 8 | bytes[at + big_endian];
+        int32_t next = at + 3 < size ? bytes[at + 2 + !big_endian] << 8 | bytes[at + 2 + big_endian] : 0;
+        if ((c & 0xfc00) == 0xd800 && (next & 0xfc00) == 0xdc00)
+            c = 0x10000 + ((c & 0x3ff) << 10) + (next & 0x3ff), at += 2;
+        uint8_t encoded[4];
+        text_append(text, encoded, utf8proc_encode_char((c & ~0x7ff) == 0xd800 ? 0xfffd : c, encoded));
+    }
+}
+
+bool file_read_text(const char *path, int64_t limit, Text *content, Error *err) {
+    Text raw = {0};
+    bool ok = file_read_all(path, limit, &raw, err);
+    if (ok && (starts_with(raw.data, "\xff\xfe") || starts_with(raw.data, "\xfe\xff"))) {
+        append_utf16(content, (const uint8_t *)raw.data + 2, raw.size - 2, raw.data[0] == '\xfe');
+    } else if (ok) {
+        int mark = starts_with(raw.data, "\xef\xbb\xbf") ? 3 : 0;
+        text_append(content, raw.data + mark, raw.size - mark);
+    }
+    free(raw.data);
+    return ok;
+}
+
+bool file_write_all(const char *path, const void *bytes, int64_t size, Error *err) {
+    File file;
+    bool ok = file_create(&file, path, err) && file_write_at(&file, bytes, size, 0, err) && file_sync(&file, err);
+    file_close(&file);
+    return ok;
+}
+
+bool file_replace(const char *path, const void *bytes, int64_t size, Error *err) {
+    char *temporary = format_string("%s.tmp", path);
+    bool ok = file_write_all(temporary, bytes, size, err) && path_rename(temporary, path, err);
+    free(temporary);
+    return ok;
+}
+
+bool file_checksum(const char *path, uint64_t *checksum, Error *err) {
+    File file;
+    if (!file_open(&file, path, err)) return false;
+    enum { PIECE = 1 << 20 };
+    char *piece = NEW(char, PIECE);
+    XXH3_state_t *state = XXH3_createState();
+    XXH3_64bits_reset(state);
+    bool ok = true;
+    for (int64_t at = 0; ok && at < file.size; at += PIECE) {
+        int64_t size = min64(PIECE, file.size - at);
+        ok = file_read_at(&file, piece, size, at, err);
+        XXH3_64bits_update(state, piece, size);
+    }
+    *checksum = XXH3_64bits_digest(state);
+    XXH3_freeState(state);
+    free(piece);
+    file_close(&file);
+    return ok;
+}
+
+bool path_exists(const char *path) { return access(path, F_OK) == 0; }
+
+bool path_is_folder(const char *path) {
+    struct stat status;
+    return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
+}
+
+bool path_rename(const char *from, const char *to, Error *err) {
+    return CHANGE("rename", from, rename(from, to) == 0, err);
+}
+
+bool path_remove(const char *path, Error *err) {
+    struct stat status;
+    if (lstat(path, &status) != 0) return outcome(errno == ENOENT, "remove", path, err);
+    Listing inside = {0};
+    bool ok = !S_ISDIR(status.st_mode) || folder_list(path, &inside, err);
+    for (int i = 0; ok && i < inside.count; i++) ok = path_remove(path_join(path, inside.names[i]).text, err);
+    listing_free(&inside);
+    return ok && CHANGE("remove", path, remove(path) == 0, err);
+}
+
+Path path_join(const char *folder, const char *name) {
+    Path path;
+    if (name[0] == '/') folder = "";
+    const char *slash = !folder[0] || ends_with(folder, "/") ? "" : "/";
+    /* A cut path could name another file. One that is all 'x' fails as too long instead. */
+    if (snprintf(path.text, sizeof path.text, "%s%s%s", folder, slash, name) >= (int)sizeof path.text)
+        memset(path.text, 'x', sizeof path.text - 1);
+    return path;
+}
+
+Path path_parent(const char *path) {
+    Path parent = path_join("", path);
+    size_t end = strlen(parent.text);
+    while (end > 1 && parent.text[end - 1] == '/') end--;
+    while (end > 0 && parent.text[end - 1] != '/') end--;
+    if (end == 0) return path_join("", ".");
+    parent.text[end > 1 ? end - 1 : 1] = '\0';
+    return parent;
+}
+
+bool folder_create(const char *path, Error *err) {
+    if (path_is_folder(path)) return true;
+    Path parent = path_parent(path);
+    if (strlen(parent.text) < strlen(path) && !path_exists(parent.text) && !folder_create(parent.text, err))
+        return false;
+    return CHANGE("create the folder", path, mkdir(path, 0777) == 0 || (errno == EEXIST && path_is_folder(path)), err);
+}
+
+bool folder_sync(const char *path, Error *err) {
+    int descriptor = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (!outcome(descriptor >= 0, "open", path, err)) return false;
+    bool ok = CHANGE("sync", path, fsync(descriptor) == 0 || errno == EINVAL, err); /* some file systems cannot */
+    close(descriptor);
+    return ok;
+}
+
+static int by_name(const void *a, const void *b) { return strcmp(*(char *const *)a, *(char *const *)b); }
+
+bool folder_list(const char *path, Listing *listing, Error *err) {
+    *listing = (Listing){0};
+    DIR *folder = opendir(path);
+    if (!folder) return outcome(false, "list", path, err);
+    for (struct dirent *entry; (entry = readdir(folder)); progress_tick())
+        if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0)
+            APPEND(listing->names, listing->count, format_string("%s", entry->d_name));
+    closedir(folder);
+    if (listing->count) qsort(listing->names, listing->count, sizeof *listing->names, by_name);
+    return true;
+}
+
+void listing_free(Listing *listing) {
+    for (int i = 0; i < listing->count; i++) free(listing->names[i]);
+    free(listing->names);
+    *listing = (Listing){0};
+}

@@ -1,0 +1,37 @@
+/* Host allocation, and arenas for memory that is planned. */
+#pragma once
+#include <stdint.h>
+
+/* Zeroed; release with free(). These end the process with exit 3 when memory runs out, so a size that comes from a
+ * user's file must be checked against a limit first. */
+__attribute__((returns_nonnull)) void *allocate(int64_t count, int64_t size);
+__attribute__((returns_nonnull)) void *reallocate(void *block, int64_t count, int64_t size);
+__attribute__((returns_nonnull)) void *make_room(void *array, int64_t count, int64_t size);
+
+#define NEW(type, count) ((type *)allocate(count, sizeof(type)))
+
+/* Appends to an array that began as NULL with count 0. Its capacity is the next power of two, so none is stored. */
+#define APPEND(array, count, ...)                                                                                      \
+    ((array) = make_room(array, count, sizeof *(array)), (array)[count] = (__VA_ARGS__), (void)(count)++)
+
+typedef enum {
+    FOR_WEIGHTS,
+    FOR_GRADIENTS,
+    FOR_OPTIMIZER,
+    FOR_TRANSFERS,
+    FOR_ACTIVATIONS,
+    FOR_SCRATCH,
+    PURPOSES
+} Purpose;
+
+/* One block, cut from the front. With no block it only measures, and hands out NULL, so the code that lays out a job
+ * also predicts its size. */
+typedef struct {
+    char *block;
+    int64_t used, peak; /* a caller may lower `used` to an earlier value, to reuse the space */
+    int64_t peak_for[PURPOSES];
+} Arena;
+
+enum { ARENA_ALIGNMENT = 256 };
+
+void *arena_take(Arena *arena, Purpose purpose, int64_t bytes);

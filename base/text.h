@@ -1,0 +1,32 @@
+/* Growable byte strings, and the formatting that messages share. */
+#pragma once
+#include <stdint.h>
+
+#include "base/error.h"
+
+/* Starts as {0}. May hold NUL bytes, and is followed by one once anything was appended. Release with free(data). */
+typedef struct {
+    char *data;
+    int64_t size, capacity;
+} Text;
+
+/* Lengthens the text by `size` bytes and returns them, for the caller to fill. */
+char *text_extend(Text *text, int64_t size);
+void text_append(Text *text, const void *bytes, int64_t size);
+PRINTF_LIKE(2) void text_printf(Text *text, const char *format, ...);
+/* Appends bytes from a user's file with control characters and broken UTF-8 escaped, safe for a terminal. */
+void text_append_escaped(Text *text, const char *bytes, int64_t size);
+
+/* Returns a new string; release with free(). */
+PRINTF_LIKE(1) __attribute__((returns_nonnull)) char *format_string(const char *format, ...);
+bool starts_with(const char *string, const char *prefix);
+bool ends_with(const char *string, const char *suffix);
+
+/* A short string returned by value, for use as `human_bytes(n).text` in a printf. */
+typedef struct {
+    char text[256];
+} Label;
+
+PRINTF_LIKE(1) Label label(const char *format, ...);
+Label human_bytes(double bytes);
+Label escaped(const char *string); /* cut with "..." if long */

@@ -1,0 +1,111 @@
+/* From files on disk to packs:
+ *     records -> index -> an epoch's packs -> a step's packs, dealt by cost -> decoded ahead on threads
+ * Nothing here knows a weight, a device or a rank. */
+#pragma once
+#include <stdint.h>
+
+#include "base/batch.h"
+#include "base/error.h"
+#include "base/text.h"
+
+typedef struct {
+    char **items;
+    int count;
+} Strings;
+
+/* Each field is the flag of the same name, unless noted. */
+typedef struct {
+    const char *meta_path; /* or NULL */
+    Strings dataset;
+    int64_t force_image_size, min_dynamic_patch, max_dynamic_patch, max_pixels, min_num_frame, max_num_frame;
+    bool dynamic_image_size, use_thumbnail, pad2square, stored_pixels, fit_tiles;
+    const char *normalize_type;
+    int64_t max_seq_length;
+    bool use_packed_ds;
+    int64_t max_packed_tokens, num_images_expected;
+    double max_bad_samples, split_dataset_ratio;
+    int64_t seed, dataloader_num_workers; /* 0 workers: chosen from the cores */
+    const char *index_cache;              /* a folder; NULL for the user's cache folder, "none" for no cache */
+
+    int64_t tile_tokens; /* from the model: image slots a tile; 0 if it has no vision part */
+    int64_t vocabulary;  /* from the model: a token id must be below it; 0 if unknown */
+} DataOptions;
+
+/* The mean and deviation that options->normalize_type names. */
+void data_normalization(const DataOptions *options, float mean[3], float deviation[3]);
+
+typedef struct Tokenizer Tokenizer; /* may be used by several threads at once */
+
+typedef struct {
+    int32_t *ids; /* grows by APPEND; release with free() */
+    int64_t count;
+} Tokens;
+
+Tokenizer *tokenizer_open(const char *model_folder, Error *err);
+void tokenizer_close(Tokenizer *tokenizer);
+void tokenizer_encode(const Tokenizer *tokenizer, const char *utf8, int64_t size, Tokens *appended);
+void tokenizer_decode(const Tokenizer *tokenizer, int32_t id, Text *appended);
+int32_t tokenizer_added_id(const Tokenizer *tokenizer, const char *token); /* -1 if absent */
+
+typedef struct Dataset Dataset;
+
+/* Several processes can index together. Each passes its number, and `exchange` must return every part's bytes, in order
+ * of part, in `all` (parts of them, which the callee frees). It is called equally often in every part, even after a
+ * failure in one; the failure then becomes that of all, with the same message. */
+typedef struct {
+    int part, parts;
+    void (*exchange)(void *context, const Text *mine, Text *all);
+    void *context;
+} Sharing;
+
+/* Reads and indexes the records, or takes the index from the cache. Fails if the bad samples pass max_bad_samples, or
+ * no usable sample is left. `sharing` may be NULL. The options and the tokenizer must outlive the dataset. */
+Dataset *dataset_open(const DataOptions *options, const Tokenizer *tokenizer, const Sharing *sharing, Error *err);
+void dataset_close(Dataset *dataset);
+/* Of the records' content and of the index. It does not change when the files move. */
+uint64_t dataset_hash(const Dataset *dataset);
+Label dataset_place(const Dataset *dataset, int64_t sample_id); /* "file:line" */
+
+typedef struct {
+    int64_t count;   /* bad records found while indexing */
+    int64_t allowed; /* by max_bad_samples */
+    Text summary;    /* for people: grouped by cause, with remedies */
+    Text jsonl;      /* for skipped.jsonl */
+} BadSamples;
+
+const BadSamples *dataset_bad_samples(const Dataset *dataset);
+
+/* Which samples each step holds: a pure function of the index, the options and the step. */
+typedef struct Schedule Schedule;
+
+typedef struct {
+    int64_t packs;            /* a step, over all consumers */
+    int64_t samples_per_pack; /* when not packing. A step's samples then depend only on packs * samples_per_pack. */
+    bool held_out;            /* the split_dataset_ratio share of the samples, in place of the rest */
+    double row_cost, pair_cost, tile_cost; /* of a row, of a pair of rows that attend, and of a tile; any one unit */
+} ScheduleOptions;
+
+typedef struct {
+    int64_t samples, tokens, packs, steps; /* of an epoch; every epoch has as many */
+    Capacity capacity;                     /* holds for every pack of every epoch */
+} ScheduleSize;
+
+Schedule *schedule_create(const Dataset *dataset, const ScheduleOptions *options);
+void schedule_destroy(Schedule *schedule);
+ScheduleSize schedule_size(const Schedule *schedule);
+
+/* Decodes one consumer's packs ahead of their use: packs / consumers of them a step, empty ones included. Which samples
+ * share a pack does not depend on the number of consumers. */
+typedef struct Loader Loader;
+
+/* Steps count from 0 and run on through the epochs. Only samples of first_step .. end_step - 1 are read. */
+Loader *loader_start(const Schedule *schedule, int consumer, int consumers, int64_t first_step, int64_t end_step);
+void loader_stop(Loader *loader);
+/* Waits for the next pack, which stays valid until the next call. A sample that fails only now leaves its pack, and its
+ * line for skipped.jsonl is appended to `skipped`. */
+const Pack *loader_next(Loader *loader, Text *skipped);
+
+/* One question with its pictures, templated up to where the answer starts. Release with pack_free(). */
+bool pack_from_prompt(const DataOptions *options, const Tokenizer *tokenizer, const char *prompt, const Strings *images,
+                      Pack *pack, Error *err);
+void pack_free(Pack *pack);
