@@ -1,0 +1,20 @@
+/* Small exchanges of host bytes, by which ranks come to one decision. Each is a plan of one collective, run by the
+ * executor. Every rank must call them in the same order. A failed link ends the job through the watchdog. */
+#pragma once
+#include "base/json.h"
+#include "base/text.h"
+#include "dist/transport.h"
+
+/* `all` is (ranks, bytes). `what` names the exchange in reports. */
+void share(World world, const char *what, const void *mine, void *all, int64_t bytes);
+/* Appends rank r's text to all[r]. */
+void share_texts(World world, const char *what, const Text *mine, Text *all);
+/* Gives every rank the bytes of rank 0. */
+void share_from_first(World world, const char *what, void *bytes, int64_t size);
+
+/* True if `ok` on every rank. Otherwise every rank gets the message of the first that failed. */
+bool agree(World world, bool ok, Error *err);
+/* True if every rank has the same facts. Otherwise names the first that differs and the ranks in the minority. */
+bool agree_on(World world, const json_t *facts, Error *err);
+/* Reports an agreed error once, and returns the status. */
+int report_agreed(World world, const Error *err, int status);

@@ -1,0 +1,53 @@
+/* How bytes move between ranks. Only the executor calls a collective here, and only the watchdog the side channel.
+ * No collective does arithmetic, so no library's algorithm can change a sum. */
+#pragma once
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "base/error.h"
+#include "kernels/kernels.h"
+
+typedef struct {
+    int rank, ranks;
+} World;
+
+/* A way to divide all ranks into groups of `size` whose members are `stride` apart: {8, 1} is the ranks of each 8-GPU
+ * node, and {4, 8} is the same GPU of 4 such nodes. Every rank is in one of them. */
+typedef struct {
+    int size, stride;
+} Group;
+
+static inline int group_index(Group group, int rank) { return rank / group.stride % group.size; }
+static inline int group_member(Group group, int rank, int index) {
+    return rank + (index - group_index(group, rank)) * group.stride;
+}
+
+/* Sizes may pass 2 GiB. Over MPI a call blocks and ignores the stream; over NCCL it is queued on the stream. */
+typedef struct {
+    /* `parts` is (group.size, bytes). This rank's part is in place; the others are filled. */
+    bool (*all_gather)(void *parts, int64_t bytes, Group group, Stream *stream, Error *err);
+    /* Member i gets the `bytes` at sent + i * sent_stride. `received` is (group.size, bytes), this rank's own included.
+     */
+    bool (*all_to_all)(const void *sent, int64_t sent_stride, void *received, int64_t bytes, Group group,
+                       Stream *stream, Error *err);
+    bool (*healthy)(Error *err); /* never blocks; false once a queued call has failed */
+    void (*close)(bool abort);
+} Transport;
+
+/* Joins the other ranks: the launcher's, or none. Outside the watchdog, use watchdog_start(). */
+bool world_start(World *world, Error *err);
+void world_stop(void);
+
+/* For host memory. */
+const Transport *host_transport(void);
+/* Rank r's `mine`, of sizes[r] bytes, lands at all + offsets[r] on the root. Every rank passes the same arrays. */
+bool host_collect(int root, const void *mine, void *all, const int64_t *sizes, const int64_t *offsets, Error *err);
+
+/* For device memory: the symbol "nccl_entry" of the CUDA shared object. Rank 0 makes an id, and every rank opens with
+ * it. Opening also connects each of the groups and checks its collectives on known data, within the deadline. */
+enum { NCCL_ID_BYTES = 128 };
+typedef struct {
+    bool (*make_id)(char id[NCCL_ID_BYTES], Error *err);
+    const Transport *(*open)(const char id[NCCL_ID_BYTES], World world, const Group *groups, int n_groups,
+                             Stream *stream, double deadline_seconds, Error *err);
+} NcclEntry;

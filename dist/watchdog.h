@@ -1,0 +1,47 @@
+/* Ends the whole job, with one report that names the rank at fault, when any rank dies, fails or stops advancing.
+ * It is a thread on each rank, with a communicator of its own. */
+#pragma once
+#include <stdint.h>
+
+#include "dist/transport.h"
+
+/* Joins the other ranks under a deadline, takes the roll call, and starts watching. If a rank is absent it says which
+ * and exits 3. `fault` is the --fault flag, or NULL; false means that it cannot be understood. */
+bool watchdog_start(World *world, double stall_seconds, const char *fault, Error *err);
+/* Every rank calls this last, with the exit status that they have agreed on, and gets it back. */
+int watchdog_finish(int status);
+/* For a failure on this rank alone. Reports it once and ends every rank with exit 3. */
+_Noreturn void watchdog_fail(const Error *err);
+
+/* From now on this rank's flight recorder is kept under output_folder/flight, with what it holds so far. */
+bool watchdog_record_in(const char *output_folder, Error *err);
+/* `phase` is a literal such as "indexing", "loading", "training", "evaluating" or "saving"; steps count from 1. */
+void watchdog_phase(const char *phase, int64_t step);
+
+/* An operation runs on the host, or on one of the device's two streams. */
+typedef enum { ON_HOST, ON_COMPUTE, ON_TRANSFER, LANES } Lane;
+
+typedef struct {
+    int64_t serial;   /* operations issued since start-up, from 1; the same on every rank */
+    const char *kind; /* "gather", "forward", "backward", "reduce", "vote", "update", "collect", "write", ... */
+    const char *unit; /* "layer.3.experts"; both are copied */
+    Lane lane;
+    Group group; /* size 1 unless it is a collective */
+} Activity;
+
+/* The host calls these around each operation. Unless the device is watched, the operation runs between the two. */
+void watchdog_enter(const Activity *activity);
+void watchdog_leave(void);
+
+/* On a GPU the host only queues an operation, and each stream writes its serial here as it starts and finishes it. The
+ * host drains both streams before it enters an ON_HOST collective. NULL stops watching, before the memory goes. */
+typedef struct {
+    volatile int64_t started[LANES], finished[LANES];
+} DeviceMarks;
+
+void watchdog_watch_device(const DeviceMarks *marks);
+/* The host is polling its streams, so the marks say where this rank is. */
+void watchdog_awaiting_device(bool waiting);
+
+/* True once, when --fault nan has come due. The trainer then spoils its next pack's activations. */
+bool fault_take_nan(void);

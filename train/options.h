@@ -1,0 +1,105 @@
+/* The flags of every command, parsed and checked. Each field is the flag of the same name, unless noted; aliases,
+ * DeepSpeed files and defaults are already resolved. A string that was not given is NULL. */
+#pragma once
+#include <stdint.h>
+
+#include "base/json.h"
+#include "data/data.h"
+
+typedef enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA } DeviceChoice;
+typedef enum { RATE_LINEAR, RATE_COSINE, RATE_CONSTANT, RATE_CONSTANT_WITH_WARMUP } RateSchedule;
+typedef enum { REDUCE_TOKEN, REDUCE_SQUARE, REDUCE_SAMPLE } LossReduction;
+typedef enum { EVERY_NEVER, EVERY_STEPS, EVERY_EPOCH } Strategy;
+typedef enum { OFFLOAD_NONE, OFFLOAD_OPTIMIZER, OFFLOAD_ALL } OffloadChoice;
+
+typedef struct Options {
+    const char *command;
+    Strings arguments; /* the words that are not flags: explain's paths, repro's name, replay's run */
+
+    /* The model */
+    const char *model_name_or_path; /* a folder: a hub name has been looked up in the local cache */
+    const char *conv_style, *ps_version;
+    double down_sample_ratio, drop_path_rate;
+    double router_aux_loss_coef; /* negative: as the config asks */
+    int64_t vision_select_layer, unfreeze_vit_layers;
+    bool freeze_llm, freeze_mlp, freeze_backbone, unfreeze_lm_head, bf16;
+
+    /* LoRA */
+    int64_t use_llm_lora, use_backbone_lora;
+    bool tuner_is_lora; /* --tuner_type lora: adapt target_modules in each part that is not frozen */
+    int64_t lora_rank;
+    double lora_alpha, lora_dropout; /* the dropout applies to use_llm_lora and use_backbone_lora too */
+    Strings target_modules;
+    const char *adapters;
+    bool merge_lora; /* save the final model whole, with the adapter merged in */
+
+    /* The data. tile_tokens and vocabulary are left for whoever reads the model's config. */
+    DataOptions data;
+    const char *eval_meta_path;
+    Strings val_dataset;
+
+    /* Optimisation */
+    int64_t max_steps, warmup_steps, per_device_train_batch_size;
+    int64_t gradient_accumulation_steps; /* final once options_for_ranks() has run */
+    double num_train_epochs, learning_rate, weight_decay, warmup_ratio, max_grad_norm;
+    double adam_beta1, adam_beta2, adam_epsilon;
+    RateSchedule lr_scheduler_type;
+    LossReduction loss_reduction;
+    bool decay_everything;       /* a DeepSpeed file defines the optimiser */
+    int64_t max_nonfinite_steps; /* so many skipped updates in a row stop the run */
+
+    /* The layout */
+    DeviceChoice device;
+    int64_t zero_stage, expert_parallel_size;
+    OffloadChoice offload;
+    int64_t recompute_layers; /* the lowest so many of each tower; -1: chosen from memory. --grad_checkpoint sets it. */
+    int64_t packs_per_gather; /* 0: chosen from memory */
+    int64_t memory_limit;     /* bytes a rank, given as 80GB or 76GiB; 0: the device's total less a reserve */
+    int64_t ranks_per_node;   /* 0: from the hosts' names; in `plan`, 8 */
+    bool experts_by_cublas;
+
+    /* Files and logs */
+    const char *output_dir, *resume_from_checkpoint, *dump_grads;
+    bool overwrite_output_dir, allow_changes; /* the second: resume although result-changing options differ */
+    Strategy save_strategy, eval_strategy;
+    double save_steps, eval_steps, logging_steps; /* below 1, a fraction of the run */
+    int64_t save_total_limit;                     /* 0: keep all */
+    bool tensorboard;                             /* from --report_to */
+
+    /* Watching and debugging */
+    double stall_timeout;
+    const char *fault;
+    bool debug, profile;
+
+    /* For single commands */
+    int64_t world_size;                    /* plan, data */
+    bool json, list;                       /* plan: as JSON; with every operation */
+    const char *dump;                      /* data */
+    int64_t show;                          /* data; -1: none */
+    bool decode;                           /* data */
+    bool live;                             /* repro */
+    int64_t step, rank;                    /* replay; rank -1: all */
+    const char *prompt, *prompts, *report; /* generate: one question, or a JSONL file of them; selftest: its file */
+    Strings image;                         /* generate */
+    int64_t max_new_tokens;                /* generate */
+
+    json_t *given; /* the flags as the user set them, by native name; owns the strings above */
+} Options;
+
+/* Parses the words after the command. On failure, the fields that start the watchdog are still usable. */
+bool options_parse(Options *options, const char *command, int argc, char **argv, Error *err);
+/* The same from an object of flags, such as options_json() gives. */
+bool options_from_json(Options *options, const char *command, const json_t *flags, Error *err);
+/* Settles and checks what depends on the number of ranks. */
+bool options_for_ranks(Options *options, int ranks, Error *err);
+void options_free(Options *options);
+
+typedef enum {
+    FLAGS_OF_RESULT, /* those that change the trained weights, but no paths, and not batch size or accumulation */
+    FLAGS_OF_JOB,    /* all that must be equal on every rank: every flag of `train` but those for debugging */
+} FlagSet;
+
+/* A new object of the resulting values, by flag name. */
+json_t *options_json(const Options *options, FlagSet set);
+/* A few lines for start-up: the settings that result, and the flags that were accepted and have no effect. */
+void options_describe(const Options *options, Text *appended);

@@ -1,0 +1,32 @@
+/* What a run shows of itself: the terminal, train.log, metrics.jsonl, TensorBoard events and trainer_state.json.
+ * Rank 0 alone has a Report. Every function takes NULL for it, and then does nothing. */
+#pragma once
+#include "train/options.h"
+
+typedef struct Report Report;
+
+typedef struct {
+    int64_t step; /* from 1 */
+    double epoch, loss, grad_norm, learning_rate, step_seconds;
+    int64_t tokens, samples; /* over all ranks */
+    double balance_loss;     /* the router's share of `loss`, or 0 */
+    double expert_load;      /* the busiest expert's rows over the mean's, averaged over layers; 0 with no experts */
+    double share_of_peak;    /* of the devices' arithmetic; 0 if unknown */
+    int64_t memory_bytes;    /* a rank */
+    bool skipped;            /* the loss or the gradient was not finite, so no update was made */
+} StepReport;
+
+/* Keeps what options->output_dir holds of steps 1 .. steps_done as it is, and drops the rest. */
+Report *report_open(const Options *options, int64_t steps_done, int64_t total_steps, Error *err);
+void report_close(Report *report);
+
+/* A line for people, on the terminal and in the log. */
+PRINTF_LIKE(2) void report_say(Report *report, const char *format, ...);
+/* Takes every step. It logs each logging_steps-th and the last, with the mean loss since the line before. */
+bool report_step(Report *report, const StepReport *step, Error *err);
+bool report_evaluation(Report *report, int64_t step, double loss, Error *err);
+/* Syncs the logs, and writes trainer_state.json into a checkpoint or the output folder. */
+bool report_save(Report *report, const char *folder, Error *err);
+
+/* An interval flag as a number of steps, at least 1. */
+int64_t interval_steps(double flag, int64_t total_steps);
