@@ -116,8 +116,7 @@ bool file_read_all(const char *path, int64_t limit, Text *content, Error *err) {
     return ok;
 }
 
-/* A lone surrogate becomes U+FFFD. */
-static void append_utf16(Text *text, const uint8_t *bytes, int64_t size, bool big_endian) {
+void text_append_utf16(Text *text, const uint8_t *bytes, int64_t size, bool big_endian) {
     text_extend(text, 0);
     for (int64_t at = 0; at + 1 < size; at += 2) {
         int32_t c = bytes[at + !big_endian] << 8 | bytes[at + big_endian];
@@ -133,7 +132,7 @@ bool file_read_text(const char *path, int64_t limit, Text *content, Error *err) 
     Text raw = {0};
     bool ok = file_read_all(path, limit, &raw, err);
     if (ok && (starts_with(raw.data, "\xff\xfe") || starts_with(raw.data, "\xfe\xff"))) {
-        append_utf16(content, (const uint8_t *)raw.data + 2, raw.size - 2, raw.data[0] == '\xfe');
+        text_append_utf16(content, (const uint8_t *)raw.data + 2, raw.size - 2, raw.data[0] == '\xfe');
     } else if (ok) {
         int mark = starts_with(raw.data, "\xef\xbb\xbf") ? 3 : 0;
         text_append(content, raw.data + mark, raw.size - mark);
@@ -181,6 +180,14 @@ bool path_exists(const char *path) { return access(path, F_OK) == 0; }
 bool path_is_folder(const char *path) {
     struct stat status;
     return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
+}
+
+uint64_t path_stamp(const char *path) {
+    struct stat s;
+    progress_tick();
+    if (stat(path, &s) != 0) return 0;
+    int64_t facts[] = {s.st_size, s.st_mtim.tv_sec, s.st_mtim.tv_nsec, s.st_ctim.tv_sec, s.st_ctim.tv_nsec};
+    return hash_bytes(s.st_ino, facts, sizeof facts) | 1;
 }
 
 bool path_rename(const char *from, const char *to, Error *err) {

@@ -24,6 +24,8 @@ void file_close(File *file); /* does nothing to a closed file */
  * into UTF-8. The caller frees content->data, also after a failure. */
 bool file_read_all(const char *path, int64_t limit, Text *content, Error *err);
 bool file_read_text(const char *path, int64_t limit, Text *content, Error *err);
+/* Appends UTF-16 as UTF-8. A lone surrogate becomes U+FFFD. */
+void text_append_utf16(Text *text, const uint8_t *bytes, int64_t size, bool big_endian);
 
 bool file_write_all(const char *path, const void *bytes, int64_t size, Error *err); /* and syncs it */
 /* Whole or not at all: writes "path.tmp", syncs it and renames it. */
@@ -32,6 +34,7 @@ bool file_checksum(const char *path, uint64_t *checksum, Error *err); /* as `xxh
 
 bool path_exists(const char *path);
 bool path_is_folder(const char *path);
+uint64_t path_stamp(const char *path); /* changes when the file does; 0 if there is none */
 bool path_rename(const char *from, const char *to, Error *err);
 bool path_remove(const char *path, Error *err); /* with all that it holds; absent is fine; follows no link */
 
