@@ -1,0 +1,137 @@
+/* GELU, SwiGLU and the loss. */
+#include <float.h>
+
+#include "kernels/cuda/reduce.cuh"
+
+namespace gpu {
+
+static __device__ float exponential(float x) { return power_of_2(x * LOG2_E); }
+static __device__ float sigmoid(float x) { return __fdividef(1, 1 + exponential(-x)); }
+static __device__ float normal_below(float x) { return 0.5f + 0.5f * erff(x * 0.70710678118654752f); }
+static __device__ float normal_density(float x) { return 0.39894228040143268f * exponential(-0.5f * x * x); }
+
+template <typename T> __device__ Floats gelu_input(const Gelu &a, Spot at) {
+    const Pack<T> x = load<T>(a.x, at.index, at.count), bias = load<T>(a.bias, at.column, at.count);
+    Floats input;
+    UNROLL for (int i = 0; i < PACK; i++) input[i] = x[i] + bias[i];
+    return input;
+}
+
+template <typename T> __global__ void gelu_kernel(Gelu a) {
+    Spot at = own_pack(a.rows, a.width);
+    if (!at.count) return;
+    Floats x = gelu_input<T>(a, at);
+    UNROLL for (int i = 0; i < PACK; i++) x[i] *= normal_below(x[i]);
+    store<T>(a.y, at.index, at.count, x);
+}
+
+void gelu(const Gelu *a, Stream *stream) {
+    launch("gelu", TYPED(gelu_kernel, a->type), pack_each(a->rows, a->width), stream, *a);
+}
+
+template <typename T> __global__ void gelu_backward_kernel(Gelu a, float *sums) {
+    down_columns(a.rows, a.width, sums, [&](Spot at) {
+        const Pack<T> d_y = load<T>(a.d, at.index, at.count);
+        Floats x = gelu_input<T>(a, at), d_x;
+        UNROLL for (int i = 0; i < PACK; i++) d_x[i] = d_y[i] * (normal_below(x[i]) + x[i] * normal_density(x[i]));
+        store<T>(a.d, at.index, at.count, d_x);
+        return d_x;
+    });
+}
+
+void gelu_backward(const Gelu *a, Stream *stream) {
+    launch_down_columns("gelu_backward", TYPED(gelu_backward_kernel, a->type), *a, a->d_bias, stream);
+}
+
+static __device__ float weight_of(const Routes &routes, int64_t row) {
+    return routes.offsets ? routes.choices[pair_in(routes, row)].weight : 1;
+}
+
+template <typename T> __global__ void swiglu_kernel(Swiglu a, Routes routes) {
+    Spot at = own_pack(a.rows, a.width);
+    if (!at.count || !row_in_use(routes, at.row)) return;
+    int64_t gate_at = at.row * 2 * a.width + at.column;
+    const Pack<T> gate = load<T>(a.gate_up, gate_at, at.count), up = load<T>(a.gate_up, gate_at + a.width, at.count);
+    float weight = weight_of(routes, at.row);
+    Floats y;
+    UNROLL for (int i = 0; i < PACK; i++) y[i] = weight * (gate[i] * sigmoid(gate[i]) * up[i]);
+    store<T>(a.y, at.index, at.count, y);
+}
+
+void swiglu(const Swiglu *a, Stream *stream) {
+    launch("swiglu", TYPED(swiglu_kernel, a->type), pack_each(a->rows, a->width), stream, *a,
+           routes_or_none(a->routes));
+}
+
+template <typename T>
+__global__ void __launch_bounds__(MAX_ROW_THREADS) swiglu_backward_kernel(Swiglu a, Routes routes) {
+    int64_t row = blockIdx.x, gate_at = row * 2 * a.width, up_at = gate_at + a.width;
+    if (!row_in_use(routes, row)) return;
+    float weight = weight_of(routes, row), d_weight = 0;
+    along_row(a.width, [&](int column, int count) {
+        const Pack<T> gate = load<T>(a.gate_up, gate_at + column, count),
+                      up = load<T>(a.gate_up, up_at + column, count);
+        const Pack<T> d_y = load<T>(a.d_y, row * a.width + column, count);
+        Floats d_gate, d_up;
+        UNROLL for (int i = 0; i < PACK; i++) {
+            float open = sigmoid(gate[i]), silu = gate[i] * open;
+            d_weight += d_y[i] * silu * up[i];
+            d_gate[i] = weight * d_y[i] * up[i] * (open + silu * (1 - open));
+            d_up[i] = weight * d_y[i] * silu;
+        }
+        store<T>(a.d_gate_up, gate_at + column, count, d_gate);
+        store<T>(a.d_gate_up, up_at + column, count, d_up);
+    });
+    if (!routes.offsets || !a.d_choices) return;
+    d_weight = over_block(d_weight);
+    if (threadIdx.x == 0) a.d_choices[pair_in(routes, row)] = d_weight;
+}
+
+void swiglu_backward(const Swiglu *a, Stream *stream) {
+    launch("swiglu_backward", TYPED(swiglu_backward_kernel, a->type), block_each(a->rows, a->width), stream, *a,
+           routes_or_none(a->routes));
+}
+
+/* along_row, with a short first pack that aligns the others: a vocabulary need not be a multiple of anything. */
+template <typename T, typename Visit> __device__ void along_logits(const T *logits, int vocabulary, Visit visit) {
+    int skew = (uintptr_t)logits % 16 / sizeof(T);
+    along_row(skew + vocabulary, [&](int column, int count) {
+        int missing = column == 0 ? skew : 0;
+        visit(column - skew + missing, at_most(count, PACK) - missing);
+    });
+}
+
+/* One pass finds the largest logit and the sum of exponentials together, and a second writes the gradient. */
+template <typename T> __global__ void __launch_bounds__(MAX_ROW_THREADS) cross_entropy_kernel(CrossEntropy a) {
+    T *logits = (T *)a.logits + blockIdx.x * a.stride;
+    int label = a.labels[blockIdx.x];
+    float of_label = load_one<T>(logits, label), own_largest = -FLT_MAX, own_total = 0;
+    along_logits(logits, a.vocabulary, [&](int column, int count) {
+        const Pack<T> x = load<T>(logits, column, count);
+        float before = own_largest;
+        UNROLL for (int i = 0; i < PACK; i++) own_largest = i < count ? fmaxf(own_largest, x[i]) : own_largest;
+        float of_pack = 0;
+        UNROLL for (int i = 0; i < PACK; i++) of_pack += i < count ? exponential(x[i] - own_largest) : 0;
+        own_total = own_total * exponential(before - own_largest) + of_pack;
+    });
+    float largest = over_block<Larger>(own_largest);
+    float total = over_block(own_total * exponential(own_largest - largest));
+    if (threadIdx.x == 0) a.losses[blockIdx.x] = logf(total) + (largest - of_label);
+    if (!a.weights) return;
+    float weight = a.weights[blockIdx.x], share = weight / total;
+    along_logits(logits, a.vocabulary, [&](int column, int count) {
+        const Pack<T> x = load<T>(logits, column, count);
+        Floats d;
+        UNROLL for (int i = 0; i < PACK; i++) d[i] =
+            share * exponential(x[i] - largest) - (column + i == label ? weight : 0);
+        store<T>(logits, column, count, d);
+    });
+}
+
+void cross_entropy(const CrossEntropy *arguments, Stream *stream) {
+    CrossEntropy a = *arguments;
+    if (!a.stride) a.stride = a.vocabulary;
+    launch("cross_entropy", TYPED(cross_entropy_kernel, a.type), block_each(a.rows, a.vocabulary), stream, a);
+}
+
+} // namespace gpu

@@ -1,0 +1,300 @@
+/* Attention after FlashAttention-2 (Dao, 2023). A block owns some rows of one head of one sequence, and the other side
+ * of the product passes through shared memory a step at a time. Scores live only in registers.
+ * Backward is two kernels, so that every gradient has one owner and nothing is added atomically: one owns queries and
+ * one owns keys, and both compute the scores again. log_sums are to base 2. */
+#include <assert.h>
+
+#include "kernels/cuda/reduce.cuh"
+#include "kernels/cuda/tile.cuh"
+
+namespace gpu {
+
+/* A warp owns STRIPS of 16 rows, which is as many as its registers hold. A step is as long as shared memory allows. */
+template <typename T, int D, int STRIPS_, int STEP_> struct Shape {
+    static constexpr int STRIPS = STRIPS_, STEP = STEP_, WARP_ROWS = 16 * STRIPS, ROWS = TILE_WARPS * WARP_ROWS;
+    using Owned = Tile<T, ROWS, D>;
+    using Passing = Tile<T, STEP, D>;
+};
+
+template <typename T, int D> struct Forward : Shape<T, D, 2, 128 / sizeof(T)> {
+    static constexpr int BYTES = Forward::Owned::BYTES + 2 * Forward::Passing::BYTES;
+};
+
+/* Two owned tiles, then two stages of two passing tiles, then two stages of two numbers for each passing row. */
+template <typename T, int D> struct Backward : Shape<T, D, 128 / D, sizeof(T) == 2 ? D / 2 : 16> {
+    using Owned = typename Backward::Owned;
+    using Passing = typename Backward::Passing;
+    static constexpr int TILE_BYTES = 2 * Owned::BYTES + 4 * Passing::BYTES;
+    static constexpr int BYTES = TILE_BYTES + 4 * Backward::STEP * sizeof(float);
+
+    static __device__ Owned owned(int which) { return {(T *)shared_memory() + which * Owned::SIZE}; }
+    static __device__ Passing passing(int step, int which) {
+        return {owned(2).data + (step % 2 * 2 + which) * Passing::SIZE};
+    }
+    static __device__ float *numbers(int step, int which) {
+        return (float *)(shared_memory() + TILE_BYTES) + (step % 2 * 2 + which) * Backward::STEP;
+    }
+};
+
+template <int D> constexpr float SCALE = D == 64 ? 0.125f : 0.088388347648318441f; /* 1 / sqrt(D) */
+
+/* One head of the piece's sequence, in a tensor of (rows, heads, D). */
+template <int D, typename T> __device__ Matrix<T> head_of(T *tensor, int64_t stride, Piece piece, int head) {
+    return {tensor + piece.begin * stride + head * D, (int)stride, piece.length, D};
+}
+
+/* A lane has two rows of each strip. Its row r is this one among the warp's. */
+static __device__ int row_in_warp(int r) { return 8 * r + lane_in_warp() / 4; }
+
+/* Calls visit(m, n, i, r) for each of a lane's numbers, blocks[m][n][i], which lies in its row r. */
+template <int M, int N, typename Visit>
+__device__ __forceinline__ void each_number(const Floats (&)[M][N], Visit visit) {
+    UNROLL for (int at = 0; at < M * N * 8; at++) visit(at / 8 / N, at / 8 % N, at % 8, at / 8 / N * 2 + at / 2 % 2);
+}
+
+/* The keys that a warp's queries may see. Rows are counted within the sequence. */
+struct Sight {
+    int first_query, length;
+    bool causal;
+
+    __device__ int last_key(int row) const { return causal ? first_query + row : length - 1; }
+    __device__ bool reaches(int key, int rows) const { return first_query < length && key <= last_key(rows - 1); }
+
+    template <int M, int N> __device__ __forceinline__ void hide_unseen(Floats (&scores)[M][N], int first_key) const {
+        if (first_key + 16 * N - 1 <= last_key(0)) return;
+        each_number(scores, [&](int m, int n, int i, int r) {
+            if (16 * n + column_in_block(i) > last_key(row_in_warp(r)) - first_key) scores[m][n][i] = -INFINITY;
+        });
+    }
+};
+
+/* The softmax of a lane's rows over the keys so far. Four neighbouring lanes share a row, and each has its own total.
+ */
+template <int D, int M> struct RunningSoftmax {
+    float largest[2 * M], total[2 * M];
+
+    __device__ RunningSoftmax() { UNROLL for (int r = 0; r < 2 * M; r++) largest[r] = -INFINITY, total[r] = 0; }
+
+    /* Turns scores into weights, and rescales what `out` has gathered to match them. */
+    template <int N> __device__ __forceinline__ void add(Floats (&scores)[M][N], Floats (&out)[M][D / 16]) {
+        float top[2 * M], shrink[2 * M];
+        UNROLL for (int r = 0; r < 2 * M; r++) top[r] = -INFINITY;
+        each_number(scores, [&](int m, int n, int i, int r) { top[r] = fmaxf(top[r], scores[m][n][i]); });
+        UNROLL for (int r = 0; r < 2 * M; r++) {
+            top[r] = fmaxf(largest[r], over_lanes<Larger>(top[r], 4) * (SCALE<D> * LOG2_E));
+            shrink[r] = power_of_2(largest[r] - top[r]);
+            largest[r] = top[r];
+            total[r] *= shrink[r];
+        }
+        each_number(out, [&](int m, int n, int i, int r) { out[m][n][i] *= shrink[r]; });
+        each_number(scores, [&](int m, int n, int i, int r) {
+            scores[m][n][i] = power_of_2(scores[m][n][i] * (SCALE<D> * LOG2_E) - largest[r]);
+            total[r] += scores[m][n][i];
+        });
+    }
+
+    /* Divides `out` by the totals, and writes the first `rows` of log_sums. */
+    __device__ __forceinline__ void finish(Floats (&out)[M][D / 16], float *log_sums, int rows) {
+        UNROLL for (int r = 0; r < 2 * M; r++) {
+            total[r] = over_lanes(total[r], 4);
+            if (lane_in_warp() % 4 == 0 && row_in_warp(r) < rows)
+                log_sums[row_in_warp(r)] = largest[r] + log2f(total[r]);
+            total[r] = 1 / total[r];
+        }
+        each_number(out, [&](int m, int n, int i, int r) { out[m][n][i] *= total[r]; });
+    }
+};
+
+/* Blocks that own queries start from the last piece, which under a causal mask has the most keys. Heads are neighbours,
+ * so those of one group find their keys in the L2 cache. */
+template <int ROWS> __device__ Piece own_queries(const Attention &a, Groups sequences, int *head) {
+    *head = blockIdx.x % (int)a.heads;
+    return find_piece<ROWS>(sequences, (gridDim.x - 1 - blockIdx.x) / (int)a.heads);
+}
+
+/* Values arrive while the keys are in use, and the next keys while the values are. */
+template <typename T, int D>
+__global__ void __launch_bounds__(TILE_THREADS) attention_kernel(Attention a, Groups sequences) {
+    using S = Forward<T, D>;
+    int head, own_row = warp_in_block() * S::WARP_ROWS;
+    Piece piece = own_queries<S::ROWS>(a, sequences, &head);
+    if (piece.offset >= piece.length) return;
+    int kv_head = head / (int)(a.heads / a.kv_heads),
+        end = a.causal ? min(piece.offset + S::ROWS, piece.length) : piece.length;
+    auto keys = head_of<D>((const T *)a.k, a.qk_stride, piece, kv_head),
+         values = head_of<D>((const T *)a.v, a.v_stride, piece, kv_head);
+    const typename S::Owned q = {(T *)shared_memory()};
+    const typename S::Passing k = {q.data + q.SIZE}, v = {k.data + k.SIZE};
+    const Sight sight = {piece.offset + own_row, piece.length, a.causal};
+
+    q.fetch(head_of<D>((const T *)a.q, a.qk_stride, piece, head).from(piece.offset, 0));
+    k.fetch(keys);
+    commit_copies();
+    RunningSoftmax<D, S::STRIPS> softmax;
+    Floats out[S::STRIPS][D / 16] = {};
+    NO_UNROLL for (int key = 0; key < end; key += S::STEP) {
+        bool needed = sight.reaches(key, S::WARP_ROWS);
+        wait_copies<0>();
+        __syncthreads();
+        v.fetch(values.from(key, 0));
+        commit_copies();
+        Floats scores[S::STRIPS][S::STEP / 16] = {};
+        if (needed) multiply_tiles<D>(scores, q.from(own_row, 0), k);
+        wait_copies<0>();
+        __syncthreads();
+        if (key + S::STEP < end) k.fetch(keys.from(key + S::STEP, 0));
+        commit_copies();
+        if (!needed) continue;
+        sight.hide_unseen(scores, key);
+        softmax.add(scores, out);
+        multiply_onward(out, scores, v);
+    }
+    __syncthreads();
+    if (sight.first_query >= piece.length) return;
+    softmax.finish(out, a.log_sums + head * a.rows + piece.begin + sight.first_query, piece.length - sight.first_query);
+    store_sums(head_of<D>((T *)a.out, a.heads * D, piece, head).from(sight.first_query, 0), out, 1, false);
+}
+
+/* The sum of out ⊙ d_out over one row of a head, by the four lanes that share the row. */
+template <typename T, int D> __device__ float along_output(const Attention &a, int64_t row, int head, bool present) {
+    float total = 0;
+    UNROLL for (int column = 0; column < D; column += 4 * PACK) {
+        int64_t index = (row * a.heads + head) * D + column + lane_in_warp() % 4 * PACK;
+        const Pack<T> out = load<T>(a.out, index, present * PACK), d_out = load<T>(a.d_out, index, present * PACK);
+        UNROLL for (int i = 0; i < PACK; i++) total += out[i] * d_out[i];
+    }
+    return over_lanes(total, 4);
+}
+
+/* With p the weights, d_scores = p ⊙ (d_out vᵀ - along), and d_q = d_scores k. Leaves `along` in d_scratch. */
+template <typename T, int D>
+__global__ void __launch_bounds__(TILE_THREADS) query_grad_kernel(Attention a, Groups sequences) {
+    using S = Backward<T, D>;
+    int head, own_row = warp_in_block() * S::WARP_ROWS;
+    Piece piece = own_queries<S::ROWS>(a, sequences, &head);
+    if (piece.offset >= piece.length) return;
+    int kv_head = head / (int)(a.heads / a.kv_heads),
+        end = a.causal ? min(piece.offset + S::ROWS, piece.length) : piece.length;
+    const Sight sight = {piece.offset + own_row, piece.length, a.causal};
+    auto fetch = [&](int step) {
+        S::passing(step, 0).fetch(head_of<D>((const T *)a.k, a.qk_stride, piece, kv_head).from(step * S::STEP, 0));
+        S::passing(step, 1).fetch(head_of<D>((const T *)a.v, a.v_stride, piece, kv_head).from(step * S::STEP, 0));
+        commit_copies();
+    };
+
+    S::owned(0).fetch(head_of<D>((const T *)a.q, a.qk_stride, piece, head).from(piece.offset, 0));
+    S::owned(1).fetch(head_of<D>((const T *)a.d_out, a.heads * D, piece, head).from(piece.offset, 0));
+    fetch(0);
+    float log_sum[2 * S::STRIPS], along[2 * S::STRIPS];
+    UNROLL for (int r = 0; r < 2 * S::STRIPS; r++) {
+        int query = sight.first_query + row_in_warp(r), row = piece.begin + query;
+        log_sum[r] = query < piece.length ? a.log_sums[head * a.rows + row] : 0;
+        along[r] = along_output<T, D>(a, row, head, query < piece.length);
+        if (query < piece.length && lane_in_warp() % 4 == 0) a.d_scratch[head * a.rows + row] = along[r];
+    }
+    Floats d_q[S::STRIPS][D / 16] = {};
+    NO_UNROLL for (int step = 0; step * S::STEP < end; step++) {
+        wait_copies<0>();
+        __syncthreads();
+        if ((step + 1) * S::STEP < end) fetch(step + 1);
+        if (!sight.reaches(step * S::STEP, S::WARP_ROWS)) continue;
+        Floats scores[S::STRIPS][S::STEP / 16] = {}, d[S::STRIPS][S::STEP / 16] = {};
+        multiply_tiles<D>(scores, S::owned(0).from(own_row, 0), S::passing(step, 0));
+        sight.hide_unseen(scores, step * S::STEP);
+        multiply_tiles<D>(d, S::owned(1).from(own_row, 0), S::passing(step, 1));
+        each_number(d, [&](int m, int n, int i, int r) {
+            d[m][n][i] = power_of_2(scores[m][n][i] * (SCALE<D> * LOG2_E) - log_sum[r]) * (d[m][n][i] - along[r]);
+        });
+        multiply_onward(d_q, d, S::passing(step, 0));
+    }
+    __syncthreads();
+    store_sums(head_of<D>((T *)a.d_q, a.d_stride, piece, head).from(sight.first_query, 0), d_q, SCALE<D>, false);
+}
+
+/* One step of a warp's keys against the passing queries, whose first is `ahead` rows after the warp's first key.
+ * The blocks here are transposed: a row is a key. Queries past the sequence's end are zeros, and add nothing. */
+template <typename T, int D, int M>
+__device__ __forceinline__ void key_grad_step(int step, int ahead, bool causal, Floats (&d_k)[M][D / 16],
+                                              Floats (&d_v)[M][D / 16]) {
+    using S = Backward<T, D>;
+    int own_row = warp_in_block() * S::WARP_ROWS;
+    const float *log_sums = S::numbers(step, 0), *along = S::numbers(step, 1);
+    Floats p[M][S::STEP / 16] = {}, d[M][S::STEP / 16] = {};
+    multiply_tiles<D>(p, S::owned(0).from(own_row, 0), S::passing(step, 0));
+    if (causal && ahead < S::WARP_ROWS - 1)
+        each_number(p, [&](int m, int n, int i, int r) {
+            if (16 * n + column_in_block(i) < row_in_warp(r) - ahead) p[m][n][i] = -INFINITY;
+        });
+    multiply_tiles<D>(d, S::owned(1).from(own_row, 0), S::passing(step, 1));
+    each_number(p, [&](int m, int n, int i, int) {
+        p[m][n][i] = power_of_2(p[m][n][i] * (SCALE<D> * LOG2_E) - log_sums[16 * n + column_in_block(i)]);
+        d[m][n][i] = p[m][n][i] * (d[m][n][i] - along[16 * n + column_in_block(i)]);
+    });
+    multiply_onward(d_v, p, S::passing(step, 1));
+    multiply_onward(d_k, d, S::passing(step, 0));
+}
+
+/* d_v = pᵀ d_out and d_k = d_scoresᵀ q, over all the query heads of the group. Every block starts from the sequence's
+ * last queries, so that blocks which run together read the same ones. */
+template <typename T, int D>
+__global__ void __launch_bounds__(TILE_THREADS) key_grad_kernel(Attention a, Groups sequences) {
+    using S = Backward<T, D>;
+    int kv_head = blockIdx.x % (int)a.kv_heads, group = a.heads / a.kv_heads;
+    Piece piece = find_piece<S::ROWS>(sequences, blockIdx.x / (int)a.kv_heads);
+    if (piece.offset >= piece.length) return;
+    int first_key = piece.offset + warp_in_block() * S::WARP_ROWS, last = (piece.length - 1) / S::STEP;
+    int steps = (last + 1 - (a.causal ? piece.offset / S::STEP : 0)) * group;
+    auto first_query = [&](int step) { return (last - step / group) * S::STEP; };
+    auto fetch = [&](int step) {
+        int query = first_query(step), head = kv_head * group + step % group;
+        S::passing(step, 0).fetch(head_of<D>((const T *)a.q, a.qk_stride, piece, head).from(query, 0));
+        S::passing(step, 1).fetch(head_of<D>((const T *)a.d_out, a.heads * D, piece, head).from(query, 0));
+        int which = threadIdx.x / S::STEP, row = threadIdx.x % S::STEP;
+        const float *numbers = (which ? a.d_scratch : a.log_sums) + head * a.rows + piece.begin + query;
+        if (which < 2) copy_async<4>(S::numbers(step, which) + row, numbers + row, query + row < piece.length);
+        commit_copies();
+    };
+
+    S::owned(0).fetch(head_of<D>((const T *)a.k, a.qk_stride, piece, kv_head).from(piece.offset, 0));
+    S::owned(1).fetch(head_of<D>((const T *)a.v, a.v_stride, piece, kv_head).from(piece.offset, 0));
+    fetch(0);
+    Floats d_k[S::STRIPS][D / 16] = {}, d_v[S::STRIPS][D / 16] = {};
+    NO_UNROLL for (int step = 0; step < steps; step++) {
+        wait_copies<0>();
+        __syncthreads();
+        if (step + 1 < steps) fetch(step + 1);
+        int ahead = first_query(step) - first_key;
+        if (first_key < piece.length && (!a.causal || ahead + S::STEP > 0))
+            key_grad_step<T, D>(step, ahead, a.causal, d_k, d_v);
+    }
+    __syncthreads();
+    store_sums(head_of<D>((T *)a.d_k, a.d_stride, piece, kv_head).from(first_key, 0), d_k, SCALE<D>, false);
+    store_sums(head_of<D>((T *)a.d_v, a.d_stride, piece, kv_head).from(first_key, 0), d_v, 1, false);
+}
+
+template <typename S>
+static void launch_pieces(const char *name, void (*kernel)(Attention, Groups), int64_t heads, const Attention *a,
+                          Stream *stream) {
+    static_assert(S::BYTES <= MAX_SHARED_BYTES, "the tiles must fit");
+    Groups sequences = {a->starts, (int)a->sequences, 0, (int)a->rows};
+    launch(name, kernel, {dim3(sequences.pieces(S::ROWS) * heads), TILE_THREADS, S::BYTES}, stream, *a, sequences);
+}
+
+template <typename T, int D> static void attend(const Attention *a, bool backward, Stream *stream) {
+    if (!backward) return launch_pieces<Forward<T, D>>("attention", attention_kernel<T, D>, a->heads, a, stream);
+    launch_pieces<Backward<T, D>>("attention_backward", query_grad_kernel<T, D>, a->heads, a, stream);
+    launch_pieces<Backward<T, D>>("attention_backward", key_grad_kernel<T, D>, a->kv_heads, a, stream);
+}
+
+static void attend_as_typed(const Attention *a, bool backward, Stream *stream) {
+    assert(a->head_dim == 64 || a->head_dim == 128);
+    if (a->type == TYPE_BF16)
+        (a->head_dim == 64 ? attend<bf16, 64> : attend<bf16, 128>)(a, backward, stream);
+    else
+        (a->head_dim == 64 ? attend<float, 64> : attend<float, 128>)(a, backward, stream);
+}
+
+void attention(const Attention *a, Stream *stream) { attend_as_typed(a, false, stream); }
+void attention_backward(const Attention *a, Stream *stream) { attend_as_typed(a, true, stream); }
+
+} // namespace gpu
