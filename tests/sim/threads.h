@@ -1,0 +1,40 @@
+/* A simulated thread, as the instructions see it. */
+#pragma once
+#include <cuda_runtime_api.h>
+#include <stdint.h>
+
+#include "tests/sim/bugs.h"
+
+namespace sim {
+
+/* As a default argument, the place of the call. */
+struct Here : Site {
+    Here(const char *file = __builtin_FILE(), int line = __builtin_LINE()) : Site{file, line} {}
+};
+
+struct Running {
+    uint3 thread, block;
+    dim3 threads, blocks;
+    char *shared;
+    size_t shared_bytes;
+};
+extern Running running;
+
+/* What one lane gives to an instruction of the whole warp. */
+struct Operands {
+    void *result;
+    const void *a, *b;
+};
+using Instruction = void (*)(const Operands *lanes, Site site);
+
+/* Waits for the warp's 32 lanes. The last to come runs the instruction for all. */
+void meet_warp(Instruction instruction, const Operands &operands, Site site);
+/* Waits for the block, and returns how many of its threads voted. */
+int meet_block(bool vote, Site site);
+/* Drops the running thread's unfinished copies. */
+void forget_copies();
+/* True if this bug is planted here. */
+bool planted(Bug bug, Site site);
+[[noreturn]] void refuse(Site site, const char *why);
+
+} // namespace sim
