@@ -1,0 +1,73 @@
+/* Takes the place of kernels/load_cuda.c. The simulated back end is linked in, so no ordinary build can load it.
+ * Here a kernel could read any of the host's memory, so the table that this gives checks each pointer first. */
+#include <initializer_list>
+
+#include "kernels/cuda/runtime.h"
+#include "tests/sim/standins.h"
+
+extern "C" {
+#include "dist/transport.h"
+extern const NcclEntry nccl_entry;
+}
+
+namespace {
+
+using Pointers = std::initializer_list<const void *>;
+
+/* An array of no rows may lie anywhere. */
+bool on_device(int64_t rows, Pointers pointers) {
+    for (const void *pointer : pointers)
+        if (rows > 0 && pointer && !sim::reachable(pointer, 0)) return false;
+    return true;
+}
+
+bool valid(const Routes *a) { return !a || on_device(a->tokens, {a->choices, a->offsets, a->pair_at, a->place_of}); }
+bool valid(const Sum *a) { return on_device(a->count, {a->out, a->in}); }
+bool valid(const ColumnSums *a) { return on_device(a->rows, {a->out, a->x}); }
+bool valid(const SumSquares *a) { return on_device(a->count, {a->out, a->x}); }
+bool valid(const MoveRows *a) { return on_device(a->count, {a->out, a->in, a->to, a->from}); }
+bool valid(const Patches *a) { return on_device(a->tiles, {a->out, a->pixels}); }
+bool valid(const Gelu *a) { return on_device(a->rows, {a->y, a->d, a->x, a->bias, a->d_bias}); }
+bool valid(const Route *a) { return on_device(a->rows, {a->choices, a->logits, a->d_logits, a->d_choices, a->load}); }
+bool valid(const Dispatch *a) { return valid(a->routes) && on_device(a->rows, {a->tokens, a->sorted}); }
+bool valid(const Dropout *a) { return valid(a->routes) && on_device(a->rows, {a->out, a->x, a->keys}); }
+bool valid(const CrossEntropy *a) { return on_device(a->rows, {a->losses, a->logits, a->labels, a->weights}); }
+bool valid(const AdamW *a) { return on_device(a->count, {a->master, a->m, a->v, a->gradient, a->copy}); }
+bool valid(const Linear *a) {
+    return valid(a->routes) && on_device(a->rows, {a->y, a->d_x, a->x, a->d_y, a->weight, a->bias, a->d_weight});
+}
+bool valid(const Residual *a) {
+    return !a || on_device(a->rows, {a->sum, a->d_branch, a->x, a->branch, a->d_sum, a->scale, a->keep, a->d_scale});
+}
+bool valid(const Norm *a) {
+    return valid(a->first) &&
+           on_device(a->rows, {a->y, a->d_x, a->x, a->d_y, a->weight, a->bias, a->d_weight, a->d_bias});
+}
+bool valid(const Rope *a) {
+    return on_device(a->rows, {a->qk, a->qkv, a->d_qkv, a->q_weight, a->k_weight, a->d_q_weight, a->d_k_weight,
+                               a->positions, a->turns});
+}
+bool valid(const Attention *a) {
+    return on_device(
+        a->rows, {a->out, a->log_sums, a->q, a->k, a->v, a->d_out, a->d_q, a->d_k, a->d_v, a->d_scratch, a->starts});
+}
+bool valid(const Swiglu *a) {
+    return valid(a->routes) && on_device(a->rows, {a->y, a->gate_up, a->d_y, a->d_gate_up, a->d_choices});
+}
+
+} // namespace
+
+const Backend *cuda_backend(const CudaOptions *options, Error *err) {
+    static Backend checked;
+    if (!cuda_open(options, err)) return nullptr;
+    checked = *cuda_opened();
+#define CHECK_KERNEL(name, Arguments)                                                                                  \
+    checked.name = [](const Arguments *arguments, Stream *stream) {                                                    \
+        if (!valid(arguments)) sim::refuse(#name " was given a pointer outside device and pinned memory");             \
+        cuda_opened()->name(arguments, stream);                                                                        \
+    };
+    KERNELS(CHECK_KERNEL)
+    return &checked;
+}
+
+void *cuda_symbol(const char *name) { return strcmp(name, "nccl_entry") == 0 ? (void *)&nccl_entry : nullptr; }

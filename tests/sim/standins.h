@@ -1,0 +1,36 @@
+/* What the stand-ins for the CUDA runtime, cuBLASLt and NCCL share. They replace those libraries at link time.
+ *
+ * LOCKSTEP_SIM_ORDER   who runs first when several can: the host (h) and the streams, by order of creation (0, 1),
+ *                      such as "h10". Without it LOCKSTEP_SIM_SEED picks one of the six, and without that it is "h01".
+ * LOCKSTEP_SIM_FAULT   "kind:n" or "kind:n:gpu" spoils the nth chance, from 1, on every GPU or on one. The kinds are
+ *                      lost_wait, hung_kernel, bad_kernel, hung_start, hung_nccl, nccl_error and wrong_bytes.
+ * LOCKSTEP_SIM_COUNTS  if set, each process prints at exit what it asked of the device. */
+#pragma once
+#include <cuda_runtime_api.h>
+#include <functional>
+
+extern "C" {
+#include "base/error.h"
+}
+
+namespace sim {
+
+enum class Outcome {
+    done,
+    busy,    /* under way; lower priorities still wait, so that the order does not depend on the other ranks' speed */
+    blocked, /* others may run */
+};
+
+/* Adds work to a stream. It is called, once it is first in its queue, until it is done. */
+void enqueue(cudaStream_t stream, std::function<Outcome()> work);
+/* Whether the bytes lie within one allocation, of device or of pinned memory. */
+bool reachable(const void *address, size_t bytes);
+/* Device memory can be touched only while queued work runs, so a host that reads it crashes, as it would on a GPU. */
+void expose_device_memory(bool exposed);
+
+bool fault_due(const char *kind);
+void count(const char *what);
+/* For misuse that the real library would not report, but would answer with a hang or with wrong numbers. */
+[[noreturn]] PRINTF_LIKE(1) void refuse(const char *format, ...);
+
+} // namespace sim
