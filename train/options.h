@@ -41,6 +41,7 @@ typedef struct Options {
     /* Optimisation */
     int64_t max_steps, warmup_steps, per_device_train_batch_size;
     int64_t gradient_accumulation_steps; /* final once options_for_ranks() has run */
+    int64_t global_batch_size;           /* 0: not given. Otherwise it sets the accumulation. */
     double num_train_epochs, learning_rate, weight_decay, warmup_ratio, max_grad_norm;
     double adam_beta1, adam_beta2, adam_epsilon;
     RateSchedule lr_scheduler_type;
@@ -65,6 +66,8 @@ typedef struct Options {
     double save_steps, eval_steps, logging_steps; /* below 1, a fraction of the run */
     int64_t save_total_limit;                     /* 0: keep all */
     bool tensorboard;                             /* from --report_to */
+    bool logging_first_step;
+    const char *logging_dir;
 
     /* Watching and debugging */
     double stall_timeout;
@@ -83,7 +86,16 @@ typedef struct Options {
     Strings image;                         /* generate */
     int64_t max_new_tokens;                /* generate */
 
-    json_t *given; /* the flags as the user set them, by native name; owns the strings above */
+    /* The parser's own: flags that only settle others, and what it noticed */
+    const char *deepspeed;
+    Strings report_to;
+    bool grad_checkpoint, gradient_checkpointing;
+    bool from_swift; /* the model was named by --model, so ms-swift's defaults apply */
+    bool help;       /* --help was among the words; nothing else was read */
+    json_t *given;   /* the flags as the user set them, by native name */
+    json_t *unused;  /* as keys: the flags that were accepted and have no effect */
+    void **owned;    /* the blocks that the fields above point into */
+    int n_owned;
 } Options;
 
 /* Parses the words after the command. On failure, the fields that start the watchdog are still usable. */
@@ -103,3 +115,5 @@ typedef enum {
 json_t *options_json(const Options *options, FlagSet set);
 /* A few lines for start-up: the settings that result, and the flags that were accepted and have no effect. */
 void options_describe(const Options *options, Text *appended);
+/* The flags of a command, for --help. */
+void options_help(const char *command, Text *appended);

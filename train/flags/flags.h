@@ -1,0 +1,71 @@
+/* What the parts of the option parser share. The rest of the program needs only train/options.h.
+ *     words and files (parse.c) -> fields (value.c), by the table (table.c) -> defaults and checks (train/options.c) */
+#pragma once
+#include <stddef.h>
+
+#include "train/options.h"
+
+typedef enum {
+    HEADING, /* starts a section. Its `allowed` lists the commands that take the flags below it. */
+    SWITCH,
+    INTEGER,
+    REAL,
+    BYTES,
+    CHOICE, /* stored as its place in `allowed` */
+    WORD,
+    PATH, /* of an input, which is also sought beside the flag file that names it */
+    WORDS,
+    PATHS,
+    HARMLESS, /* accepted with any value, and has no effect */
+    REFUSED,  /* unless its value is in `allowed`; `help` says why */
+} FlagKind;
+
+typedef enum {
+    LOCAL,  /* may differ between ranks, or only settles another flag */
+    JOB,    /* must be equal on every rank */
+    RESULT, /* and changes the trained weights */
+} FlagScope;
+
+typedef struct {
+    const char *names; /* the native one, then its aliases, with spaces between */
+    FlagKind kind;
+    FlagScope scope;
+    size_t offset, size;  /* of its field in Options */
+    const char *fallback; /* the default, as it would be typed; NULL leaves the field zero */
+    const char *allowed;  /* an interval such as "[0, 1)", words with spaces between, or NULL for anything */
+    const char *help;
+} Flag;
+
+extern const Flag FLAGS[];
+extern const int N_FLAGS;
+
+/* For lists of words with spaces between: takes the first word off *list, or returns false at its end. */
+bool next_word(const char **list, Label *word);
+int word_index(const char *list, const char *word); /* in any case; -1 if absent */
+
+int truth_of(const char *text); /* 1, 0, or -1 if it is no boolean */
+
+Label flag_name(const Flag *flag); /* the native one */
+const Flag *flag_named(const char *name);
+bool flag_serves(const Flag *flag, const char *command);
+
+/* The value of a flag's field, as new JSON or as it would be typed. */
+json_t *flag_value(const Options *options, const Flag *flag);
+void flag_print(const Options *options, const Flag *flag, Text *appended);
+/* Sets a flag as the user's own choice. The value is a JSON scalar or list, and null restores the default. `folder` is
+ * that of the file which holds the value, or NULL. */
+bool flag_give(Options *options, const char *name, const json_t *value, const char *folder, Error *err);
+bool flag_given(const Options *options, const char *name);
+/* Changes a flag's default. False, with the field unchanged, if it was given or cannot take the value. */
+bool flag_imply(Options *options, const char *name, const char *text);
+void flag_has_no_effect(Options *options, const char *name);
+void flags_start(Options *options, const char *command); /* with every default */
+/* Hands a block to the options, which free it with themselves. */
+void *options_own(Options *options, void *block);
+
+bool flags_read_words(Options *options, int argc, char **argv, Error *err);
+bool flags_read_object(Options *options, const json_t *object, const char *folder, Error *err);
+
+bool deepspeed_apply(Options *options, Error *err);
+/* Replaces a hub name in model_name_or_path by its folder in the local Hugging Face cache. */
+bool hub_resolve(Options *options, Error *err);

@@ -1,0 +1,218 @@
+/* Every flag, once. This table drives the parser, --help, and what ranks and checkpoints compare. */
+#include "train/flags/flags.h"
+
+#include "base/number.h"
+
+#define AT(field) offsetof(Options, field), sizeof(((Options *)0)->field)
+#define OWN(field, kind, scope) #field, kind, scope, AT(field)
+#define DATA(field, kind, scope) #field, kind, scope, AT(data.field)
+#define SECTION(title, commands)                                                                                       \
+    { "", HEADING, LOCAL, 0, 0, NULL, commands, title }
+#define ACCEPT(names)                                                                                                  \
+    { names, HARMLESS, LOCAL, 0, 0, NULL, NULL, NULL }
+#define REFUSE(names, unless, why)                                                                                     \
+    { names, REFUSED, LOCAL, 0, 0, NULL, unless, why }
+
+#define TRAINING "train plan data eval generate init"
+#define POSITIVE "[1, 1e7]"
+
+/* Where two rows share a field, the first is the native one. */
+// clang-format off
+const Flag FLAGS[] = {
+    SECTION("The checkpoint", TRAINING " tokenize"),
+    {"model_name_or_path model", PATH, JOB, AT(model_name_or_path), NULL, NULL,
+     "a folder, or a hub name in the Hugging Face cache; --model also selects ms-swift's defaults"},
+
+    SECTION("The model", TRAINING),
+    {"conv_style template", WORD, RESULT, AT(conv_style), "internvl2_5", "internvl2_5", "the only chat template"},
+    {OWN(bf16, SWITCH, RESULT), "False", NULL, "compute and save in bf16, with fp32 masters; otherwise all is fp32"},
+    {"torch_dtype", CHOICE, LOCAL, AT(bf16), NULL, "float32 bfloat16", "another way to set --bf16"},
+    {OWN(freeze_llm, SWITCH, RESULT), "False", NULL, "do not train the language model"},
+    {"freeze_mlp freeze_aligner", SWITCH, RESULT, AT(freeze_mlp), "False", NULL, "do not train the projector"},
+    {"freeze_backbone freeze_vit", SWITCH, RESULT, AT(freeze_backbone), "False", NULL, "do not train the vision model"},
+    {OWN(unfreeze_vit_layers, INTEGER, RESULT), "0", "[-1024, 1024]", "if not 0, train the vision layers from this on"},
+    {OWN(unfreeze_lm_head, SWITCH, RESULT), "False", NULL, "train the head of a frozen language model"},
+    {OWN(drop_path_rate, REAL, RESULT), "0", "[0, 1)", "stochastic depth at the last vision layer"},
+    {OWN(vision_select_layer, INTEGER, RESULT), "-1", "[-1024, 1024]", "the vision layer that feeds the projector"},
+    {OWN(ps_version, WORD, RESULT), "v2", "v1 v2", "the form of pixel shuffle"},
+    {OWN(down_sample_ratio, REAL, RESULT), "0.5", "(0, 1]", "must equal the checkpoint's"},
+    {OWN(router_aux_loss_coef, REAL, RESULT), "-1", "[-1, 1e3]", "weight of the balance loss; -1: as the config asks"},
+
+    SECTION("LoRA", TRAINING),
+    {OWN(use_llm_lora, INTEGER, RESULT), "0", "[0, 4096]", "rank of the language model's adapters; alpha is twice it"},
+    {OWN(use_backbone_lora, INTEGER, RESULT), "0", "[0, 4096]", "the same for the vision model"},
+    {"tuner_type train_type", CHOICE, RESULT, AT(tuner_is_lora), "full", "full lora",
+     "lora adapts --target_modules in each part that is not frozen"},
+    {OWN(lora_rank, INTEGER, RESULT), "8", "[1, 4096]", "with --tuner_type lora"},
+    {OWN(lora_alpha, REAL, RESULT), "32", "(0, 1e6]", "with --tuner_type lora"},
+    {OWN(target_modules, WORDS, RESULT), "all-linear", NULL, "endings of module names, with --tuner_type lora"},
+    {OWN(lora_dropout, REAL, RESULT), "0.05", "[0, 1)", "dropout on each adapter's input"},
+    {OWN(adapters, PATH, JOB), NULL, NULL, "start from this peft adapter, with its rank, alpha, targets and dropout"},
+    {OWN(merge_lora, SWITCH, JOB), "False", NULL, "save the final model whole, with the adapter merged in"},
+
+    SECTION("Data", TRAINING),
+    {DATA(meta_path, PATH, JOB), NULL, NULL, "an InternVL meta file, which lists the datasets"},
+    {DATA(dataset, PATHS, JOB), NULL, NULL, "record files, named directly"},
+    {DATA(max_seq_length, INTEGER, RESULT), "8192", POSITIVE, "the most tokens in a sample"},
+    {"use_packed_ds packing", SWITCH, RESULT, AT(data.use_packed_ds), "False", NULL, "join samples into packs"},
+    {"max_packed_tokens packing_length", INTEGER, RESULT, AT(data.max_packed_tokens), "8192", POSITIVE,
+     "tokens a pack"},
+    {"max_length", INTEGER, LOCAL, AT(data.max_seq_length), NULL, POSITIVE, "sets both of these lengths"},
+    {DATA(num_images_expected, INTEGER, RESULT), "40", POSITIVE, "tiles a pack"},
+    {DATA(force_image_size, INTEGER, RESULT), "448", "[1, 8192]", "the side of a tile, in pixels"},
+    {DATA(dynamic_image_size, SWITCH, RESULT), "False", NULL, "cut each picture into tiles"},
+    {DATA(min_dynamic_patch, INTEGER, RESULT), "1", "[1, 1024]", "the fewest tiles a picture"},
+    {DATA(max_dynamic_patch, INTEGER, RESULT), "12", "[1, 1024]", "the most tiles a sample, thumbnails apart"},
+    {DATA(use_thumbnail, SWITCH, RESULT), "False", NULL, "add the whole picture as a last tile"},
+    {DATA(fit_tiles, SWITCH, RESULT), "False", NULL, "lower a long sample's tile count until it fits"},
+    {DATA(max_pixels, INTEGER, RESULT), "0", "[0, 1e12]", "if not 0, shrink larger pictures before tiling"},
+    {DATA(pad2square, SWITCH, RESULT), "False", NULL, "pad each picture to a square"},
+    {DATA(normalize_type, WORD, RESULT), "imagenet", "imagenet clip siglip", "whose mean and deviation to use"},
+    {DATA(stored_pixels, SWITCH, RESULT), "False", NULL, "ignore EXIF orientation and alpha, as InternVL does"},
+    {DATA(min_num_frame, INTEGER, RESULT), "8", "[1, 4096]", "the fewest frames of a video"},
+    {DATA(max_num_frame, INTEGER, RESULT), "32", "[1, 4096]", "the most frames of a video"},
+    {DATA(max_bad_samples, REAL, JOB), "0.01", "[0, 1e12]", "how many may be skipped: a count, or below 1 a share"},
+    {DATA(dataloader_num_workers, INTEGER, LOCAL), "0", "[0, 1024]", "decoding threads a rank; 0: from the cores"},
+    {DATA(index_cache, WORD, LOCAL), NULL, NULL, "a folder for indexes, or none; by default in the user's cache"},
+
+    SECTION("Optimisation", TRAINING),
+    {OWN(num_train_epochs, REAL, RESULT), "3", "(0, 1e6]", "the length of the run"},
+    {OWN(max_steps, INTEGER, RESULT), "-1", "[-1, 1e9]", "the length in steps; -1: from the epochs"},
+    {OWN(per_device_train_batch_size, INTEGER, JOB), "8", "[1, 65536]", "samples a micro-batch, or packs (then 1)"},
+    {OWN(global_batch_size, INTEGER, LOCAL), NULL, POSITIVE, "samples or packs a step; sets the accumulation"},
+    {OWN(gradient_accumulation_steps, INTEGER, JOB), "1", "[1, 65536]", "micro-batches a step"},
+    {OWN(learning_rate, REAL, RESULT), "5e-5", "[0, 1e3]", "at its peak"},
+    {OWN(lr_scheduler_type, CHOICE, RESULT), "linear", "linear cosine constant constant_with_warmup", "the schedule"},
+    {OWN(warmup_ratio, REAL, RESULT), "0", "[0, 1]", "the share of the run that warms up"},
+    {OWN(warmup_steps, INTEGER, RESULT), "0", "[0, 1e9]", "if not 0, replaces the ratio"},
+    {OWN(weight_decay, REAL, RESULT), "0", "[0, 1e3]", "AdamW's; biases and norms are exempt"},
+    {OWN(decay_everything, SWITCH, RESULT), "False", NULL, "exempt nothing, as a ZeRO file's optimizer does"},
+    {OWN(adam_beta1, REAL, RESULT), "0.9", "[0, 1)", "decay of the first moment"},
+    {OWN(adam_beta2, REAL, RESULT), "0.999", "[0, 1)", "decay of the second moment"},
+    {OWN(adam_epsilon, REAL, RESULT), "1e-8", "[1e-30, 1]", "added to the root of the second moment"},
+    {OWN(max_grad_norm, REAL, RESULT), "1", "[0, 1e30]", "clip the gradient to this norm; 0: never"},
+    {OWN(loss_reduction, CHOICE, RESULT), "token", "token square sample", "a token weighs 1, 1/sqrt(n) or 1/n"},
+    {DATA(seed, INTEGER, RESULT), "42", "[0, 9e15]", "of the order of samples and of every random draw"},
+    {OWN(max_nonfinite_steps, INTEGER, JOB), "3", "[1, 1e9]", "stop after so many skipped updates in a row"},
+
+    SECTION("Memory and layout", TRAINING),
+    {OWN(zero_stage, INTEGER, JOB), "3", "[0, 3]", "shard optimiser state (1), gradients too (2), weights too (3)"},
+    {OWN(deepspeed, PATH, LOCAL), NULL, NULL, "a ZeRO file, or zero0 to zero3, zero2_offload, zero3_offload"},
+    {OWN(expert_parallel_size, INTEGER, JOB), "1", "[1, 65536]", "ranks that divide each layer's experts"},
+    {OWN(offload, CHOICE, JOB), "none", "none optimizer all", "state kept in host memory"},
+    {OWN(recompute_layers, INTEGER, JOB), "-1", "[-1, 1024]", "the lowest so many of each tower; -1: from memory"},
+    {OWN(grad_checkpoint, SWITCH, LOCAL), NULL, NULL, "recompute every layer, or none"},
+    {OWN(gradient_checkpointing, SWITCH, LOCAL), NULL, NULL, "the same; either flag turns it on"},
+    {OWN(packs_per_gather, INTEGER, JOB), "0", "[0, 65536]", "packs that pass a gathered unit; 0: from memory"},
+    {OWN(memory_limit, BYTES, JOB), "0", "[0, 1e15]", "for a rank, as 80GB or 76GiB; 0: the device's, less a reserve"},
+    {OWN(ranks_per_node, INTEGER, JOB), "0", "[0, 65536]", "0: from the hosts' names"},
+    {OWN(experts_by_cublas, SWITCH, JOB), "False", NULL, "one cuBLASLt product for each expert, for large experts"},
+
+    SECTION("Checkpoints, evaluation and logs", TRAINING),
+    {OWN(overwrite_output_dir, SWITCH, JOB), "False", NULL, "start afresh, and move older checkpoints aside"},
+    {OWN(resume_from_checkpoint, PATH, JOB), NULL, NULL, "continue from this folder; by default from the newest"},
+    {OWN(allow_changes, SWITCH, JOB), "False", NULL, "resume although the data or result-changing flags differ"},
+    {OWN(save_strategy, CHOICE, JOB), "steps", "no steps epoch", "when to save a checkpoint"},
+    {OWN(save_steps, REAL, JOB), "500", "(0, 1e12]", "the interval; below 1, a share of the run"},
+    {OWN(save_total_limit, INTEGER, JOB), "0", "[0, 1e9]", "checkpoints to keep; 0: all"},
+    {OWN(eval_meta_path, PATH, JOB), NULL, NULL, "a meta file of the evaluation set"},
+    {OWN(val_dataset, PATHS, JOB), NULL, NULL, "record files of the evaluation set"},
+    {DATA(split_dataset_ratio, REAL, RESULT), "0", "[0, 1)", "hold out this share of the data for evaluation"},
+    {"eval_strategy evaluation_strategy", CHOICE, JOB, AT(eval_strategy), NULL, "no steps epoch",
+     "when to evaluate; by default as often as saving"},
+    {OWN(eval_steps, REAL, JOB), NULL, "(0, 1e12]", "the interval; by default --save_steps"},
+    {OWN(logging_steps, REAL, JOB), "500", "(0, 1e12]", "the interval of metrics.jsonl and train.log"},
+    {OWN(logging_first_step, SWITCH, LOCAL), "False", NULL, "log step 1 too"},
+    {OWN(report_to, WORDS, LOCAL), "tensorboard", NULL, "tensorboard or none"},
+    {OWN(logging_dir, WORD, LOCAL), NULL, NULL, "for TensorBoard's events; by default runs/ in the output folder"},
+    {OWN(dump_grads, WORD, JOB), NULL, NULL, "write the first step's gradients to this safetensors file"},
+
+    SECTION("Running", TRAINING " replay repro selftest"),
+    {OWN(output_dir, WORD, JOB), "trainer_output", NULL, "gets the result, the checkpoints and the logs"},
+    {OWN(device, CHOICE, JOB), "auto", "auto cpu cuda", "where to compute"},
+    {"use_cpu no_cuda", SWITCH, LOCAL, AT(device), NULL, NULL, "the same as --device cpu"},
+    {OWN(stall_timeout, REAL, LOCAL), "120", "(0, 1e7]", "seconds that a rank may go without progress"},
+    {OWN(fault, WORD, LOCAL), NULL, NULL, "inject a fault, as docs/hangs.md describes"},
+    {OWN(debug, SWITCH, LOCAL), "False", NULL, "check more, at some cost in speed"},
+    {OWN(profile, SWITCH, LOCAL), "False", NULL, "report where the time goes"},
+
+    SECTION("The job to size", "plan data"),
+    {OWN(world_size, INTEGER, LOCAL), "1", "[1, 65536]", "the number of ranks"},
+    SECTION("What to print", "plan"),
+    {OWN(json, SWITCH, LOCAL), "False", NULL, "the summary as JSON"},
+    {OWN(list, SWITCH, LOCAL), "False", NULL, "every operation of a step"},
+    SECTION("What to check", "data"),
+    {OWN(show, INTEGER, LOCAL), "-1", "[-1, 1e12]", "print this sample, from 0, with its labelled text marked"},
+    {OWN(decode, SWITCH, LOCAL), "False", NULL, "read every picture in full"},
+    {OWN(dump, WORD, LOCAL), NULL, NULL, "write each sample's tokens, labels and tiles to this folder"},
+    SECTION("The question", "generate"),
+    {OWN(prompt, WORD, LOCAL), NULL, NULL, "one question"},
+    {"image images", PATHS, LOCAL, AT(image), NULL, NULL, "its pictures"},
+    {OWN(prompts, PATH, LOCAL), NULL, NULL, "a file of lines {\"prompt\": text, \"image\": path or list}"},
+    {OWN(max_new_tokens, INTEGER, LOCAL), "64", POSITIVE, "the longest answer"},
+    SECTION("What to rerun", "replay"),
+    {OWN(step, INTEGER, LOCAL), NULL, "[1, 1e9]", "the step, from 1"},
+    {OWN(rank, INTEGER, LOCAL), "-1", "[-1, 65535]", "whose packs; -1: every rank's"},
+    SECTION("How to show it", "repro"),
+    {OWN(live, SWITCH, LOCAL), "False", NULL, "let real ranks diverge, and watch the failure happen"},
+    SECTION("The report", "selftest"),
+    {OWN(report, WORD, LOCAL), NULL, NULL, "write the results to this file"},
+
+    SECTION("Flags of other trainers", TRAINING),
+    /* InternVL's */
+    ACCEPT("use_fast_tokenizer use_custom_flash_attn use_liger split_annotations max_buffer_size strict_mode log_freq "
+           "replacement"),
+    REFUSE("do_train", "true", "train always trains; `lockstep plan` and `lockstep data` check a job without training"),
+    REFUSE("allow_overflow", "false", "a sample is never split between packs"),
+    REFUSE("use_data_resampling", "false", "weight a dataset by its repeat_time in the meta file"),
+    REFUSE("loss_reduction_all_gather average_tokens_across_devices", "true", "the loss is normalised over all ranks"),
+    REFUSE("vision_path llm_path mlp_path", "", "a model is not assembled from parts; give a whole checkpoint"),
+    REFUSE("loss_type sigmoid_loss_weight bco_pair_loss_weight rpo_alpha rlhf_type", "",
+           "only supervised fine-tuning is supported, not preference training"),
+    /* Hugging Face's TrainingArguments */
+    ACCEPT("remove_unused_columns group_by_length length_column_name label_names do_eval do_predict run_name project "
+           "per_device_eval_batch_size eval_accumulation_steps eval_delay eval_on_start prediction_loss_only "
+           "bf16_full_eval tf32 half_precision_backend torch_compile torch_compile_backend torch_compile_mode "
+           "torch_empty_cache_steps use_liger_kernel use_cache gradient_checkpointing_kwargs full_determinism "
+           "dataloader_pin_memory dataloader_persistent_workers dataloader_prefetch_factor local_rank ddp_backend "
+           "ddp_timeout ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers log_level log_level_replica "
+           "log_on_each_node logging_strategy logging_nan_inf_filter disable_tqdm skip_memory_metrics "
+           "include_tokens_per_second include_num_input_tokens_seen save_safetensors save_only_model "
+           "metric_for_best_model greater_is_better hub_model_id hub_token hub_strategy hub_private_repo "
+           "trust_remote_code"),
+    REFUSE("fp16 fp16_full_eval", "false", "there is no fp16 or loss scaling; use --bf16 True"),
+    REFUSE("optim", "adamw_torch adamw_torch_fused adamw_apex_fused", "the optimiser is AdamW with fp32 moments"),
+    REFUSE("adafactor optim_args optim_target_modules use_galore", "false", "the optimiser is plain AdamW"),
+    REFUSE("lr_scheduler_kwargs", "{}", "the schedules take no arguments but the warm-up"),
+    REFUSE("label_smoothing_factor neftune_noise_alpha", "0", "the loss is plain cross-entropy, without noise"),
+    REFUSE("dataloader_drop_last", "false", "no sample is dropped; an epoch's last step is smaller"),
+    REFUSE("ignore_data_skip resume_only_model", "false",
+           "resuming is exact; to take only the weights, give the checkpoint as --model_name_or_path"),
+    REFUSE("data_seed", "", "--seed also orders the data"),
+    REFUSE("auto_find_batch_size", "false", "memory is planned; `lockstep plan` says what fits"),
+    REFUSE("load_best_model_at_end", "false", "the result is the last step's; evaluations.jsonl shows the best"),
+    REFUSE("save_on_each_node", "false", "all ranks write one checkpoint, to a folder that they share"),
+    REFUSE("push_to_hub", "false", "nothing is uploaded; run `hf upload` on the output folder"),
+    REFUSE("fsdp fsdp_config accelerator_config device_map", "false", "choose the sharding with --zero_stage"),
+    /* ms-swift's */
+    ACCEPT("padding_free attn_impl model_author model_name model_type create_checkpoint_symlink add_version use_hf "
+           "check_model dataset_num_proc load_from_cache_file lazy_tokenize vit_gradient_checkpointing "
+           "use_logits_to_keep"),
+    REFUSE("sequence_parallel_size", "1", "a sequence stays on one rank; `lockstep plan` says what fits"),
+    REFUSE("truncation_strategy", "right", "a long sample is cut if its pictures stay whole, and else reported"),
+    REFUSE("loss_scale", "default", "every answer is labelled; leave one out with \"loss\": false in its record"),
+    REFUSE("agent_template", "hermes", "tool calls are written in Qwen's format"),
+    REFUSE("system", "", "put the system text in the records"),
+    REFUSE("streaming", "false", "the data is indexed before training"),
+    REFUSE("dataset_shuffle train_dataloader_shuffle", "true", "each epoch is shuffled by --seed"),
+    REFUSE("vit_lr aligner_lr lorap_lr_ratio", "", "there is one learning rate"),
+    REFUSE("use_dora use_rslora lora_bias modules_to_save target_regex target_parameters", "false none",
+           "only plain LoRA on --target_modules is supported"),
+    REFUSE("quant_method quant_bits", "", "quantised training is not supported; --offload and LoRA save memory"),
+    /* torchrun's */
+    REFUSE("nproc_per_node nnodes node_rank master_addr master_port", "",
+           "it belongs to torchrun; start the ranks with `mpirun -np N`"),
+};
+// clang-format on
+
+const int N_FLAGS = COUNT_OF(FLAGS);

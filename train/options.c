@@ -1,0 +1,195 @@
+/* From the flags that were given to the settings that result: defaults that follow from other flags, and the
+ * combinations that are refused. train/flags/ has the table and the syntax. */
+#include "train/options.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/file.h"
+#include "base/number.h"
+#include "train/flags/flags.h"
+
+enum { EVERY_LAYER = 1024, SWIFT_BATCH = 16 };
+
+static bool command_is(const Options *options, const char *commands) {
+    return word_index(commands, options->command) >= 0;
+}
+
+/* The model's config.json, or NULL. Whoever loads the model reports what is wrong with it. */
+static json_t *peek_config(const Options *options) {
+    Error err;
+    return json_read_object(path_join(options->model_name_or_path, "config.json").text, &err);
+}
+
+static void imply_json(Options *options, const char *name, const json_t *value) {
+    if (json_is_array(value)) value = json_array_get(value, 0);
+    if (json_is_string(value)) flag_imply(options, name, json_string_value(value));
+    if (json_is_number(value)) flag_imply(options, name, label("%.17g", json_number_value(value)).text);
+    if (json_is_boolean(value)) flag_imply(options, name, json_is_true(value) ? "True" : "False");
+}
+
+/* A command that only uses a model sees pictures as that model was trained to. */
+static void imply_from_model(Options *options) {
+    json_t *config = peek_config(options);
+    imply_json(options, "force_image_size", json_member(json_member(config, "vision_config"), "image_size"));
+    imply_json(options, "vision_select_layer", json_member(config, "vision_feature_layer"));
+    imply_json(options, "vision_select_layer", json_member(config, "select_layer"));
+    const char *names = "force_image_size dynamic_image_size use_thumbnail min_dynamic_patch max_dynamic_patch "
+                        "pad2square ps_version";
+    for (Label name; next_word(&names, &name);) imply_json(options, name.text, json_member(config, name.text));
+    json_decref(config);
+}
+
+static void imply_swift_from_model(Options *options) {
+    json_t *config = peek_config(options), *text = json_member(config, "llm_config");
+    if (!text) text = json_member(config, "text_config");
+    if (!text) text = config;
+    const char *type = json_member_string(config, "torch_dtype", json_member_string(config, "dtype", NULL));
+    if (!type) type = json_member_string(text, "torch_dtype", json_member_string(text, "dtype", "float32"));
+    flag_imply(options, "bf16", strcmp(type, "float32") == 0 ? "False" : "True");
+    imply_json(options, "max_seq_length", json_member(text, "max_position_embeddings"));
+    imply_json(options, "max_packed_tokens", json_member(text, "max_position_embeddings"));
+    json_decref(config);
+}
+
+static void imply_swift(Options *options, const char *model_as_typed) {
+    static const char *const defaults[][2] = {
+        {"freeze_backbone", "True"}, {"freeze_mlp", "True"},        {"per_device_train_batch_size", "1"},
+        {"weight_decay", "0.1"},     {"adam_beta2", "0.95"},        {"lr_scheduler_type", "cosine"},
+        {"logging_steps", "5"},      {"router_aux_loss_coef", "0"}, {"dynamic_image_size", "True"},
+        {"use_thumbnail", "True"}};
+    for (int i = 0; i < COUNT_OF(defaults); i++) flag_imply(options, defaults[i][0], defaults[i][1]);
+    if (!options->use_llm_lora && !options->use_backbone_lora) flag_imply(options, "tuner_type", "lora");
+    flag_imply(options, "learning_rate", options->tuner_is_lora ? "1e-4" : "1e-5");
+    if (getenv("MAX_NUM")) flag_imply(options, "max_dynamic_patch", getenv("MAX_NUM"));
+    if (getenv("INPUT_SIZE")) flag_imply(options, "force_image_size", getenv("INPUT_SIZE"));
+    imply_swift_from_model(options);
+    if (options->data.use_packed_ds) /* it has no limit on tiles but the length, and a tile takes at least a token */
+        flag_imply(options, "num_images_expected", label("%lld", (long long)options->data.max_packed_tokens).text);
+    const char *name = model_as_typed + strlen(path_parent(model_as_typed).text);
+    flag_imply(options, "output_dir", label("output/%s", *name == '/' ? name + 1 : model_as_typed).text);
+}
+
+static void settle_evaluation(Options *options) {
+    bool has_set = options->eval_meta_path || options->val_dataset.count || options->data.split_dataset_ratio > 0;
+    if (!flag_given(options, "eval_steps")) options->eval_steps = options->save_steps;
+    if (!flag_given(options, "eval_strategy")) {
+        bool by_steps = flag_given(options, "eval_steps") || options->save_strategy == EVERY_STEPS;
+        options->eval_strategy = by_steps ? EVERY_STEPS : EVERY_EPOCH;
+    } else if (!has_set && options->eval_strategy != EVERY_NEVER) {
+        flag_has_no_effect(options, "eval_strategy (there is no evaluation set)");
+    }
+    if (!has_set) options->eval_strategy = EVERY_NEVER;
+}
+
+static void settle_files(Options *options) {
+    for (int i = 0; i < options->report_to.count; i++) {
+        int index = word_index("none tensorboard all", options->report_to.items[i]);
+        options->tensorboard |= index > 0;
+        if (index < 0)
+            flag_has_no_effect(options, label("report_to %s", escaped(options->report_to.items[i]).text).text);
+    }
+    const char *resume = options->resume_from_checkpoint; /* Hugging Face's True means the newest */
+    if (resume && truth_of(resume) >= 0 && !path_exists(resume)) {
+        if (truth_of(resume)) options->overwrite_output_dir = false;
+        flag_give(options, "resume_from_checkpoint", json_null(), NULL, NULL);
+    }
+}
+
+static void settle_recomputation(Options *options) {
+    if (flag_given(options, "recompute_layers")) return;
+    if (flag_given(options, "grad_checkpoint") || flag_given(options, "gradient_checkpointing"))
+        options->recompute_layers = options->grad_checkpoint || options->gradient_checkpointing ? EVERY_LAYER : 0;
+}
+
+static bool check_lora(const Options *options, Error *err) {
+    if (options->tuner_is_lora && (options->use_llm_lora || options->use_backbone_lora))
+        return fail(err,
+                    "--tuner_type lora contradicts --use_llm_lora and --use_backbone_lora; ask for LoRA in one way");
+    if (options->tuner_is_lora || options->adapters || flag_given(options, "tuner_type")) return true;
+    const char *names = "lora_rank lora_alpha target_modules";
+    for (Label name; next_word(&names, &name);)
+        if (flag_given(options, name.text))
+            return fail(err, "--%s acts only with --tuner_type lora; add that, or leave it out", name.text);
+    return true;
+}
+
+static bool check_order(const char *low_name, int64_t low, const char *high_name, int64_t high, Error *err) {
+    return low <= high || fail(err, "--%s %lld is above --%s %lld; lower the first or raise the second", low_name,
+                               (long long)low, high_name, (long long)high);
+}
+
+static bool check_count(const char *name, double value, Error *err) {
+    return value < 1 || value == floor(value) ||
+           fail(err, "--%s %.15g: give a whole number, or a share below 1", name, value);
+}
+
+static bool check(const Options *options, Error *err) {
+    const DataOptions *data = &options->data;
+    bool has_data = data->meta_path || data->dataset.count;
+    if (command_is(options, "eval")) has_data |= options->eval_meta_path || options->val_dataset.count;
+    if (!has_data && command_is(options, "train data eval"))
+        return fail(err, "`%s` needs data; give --meta_path FILE or --dataset FILE...", options->command);
+    if (options->max_steps == 0) return fail(err, "--max_steps 0: give at least 1, or -1 to count in epochs");
+    if (options->router_aux_loss_coef < 0 && options->router_aux_loss_coef != -1)
+        return fail(err, "--router_aux_loss_coef is negative; give 0 or more, or -1 for what the config asks");
+    return check_order("min_dynamic_patch", data->min_dynamic_patch, "max_dynamic_patch", data->max_dynamic_patch,
+                       err) &&
+           check_order("min_num_frame", data->min_num_frame, "max_num_frame", data->max_num_frame, err) &&
+           check_count("save_steps", options->save_steps, err) && check_count("eval_steps", options->eval_steps, err) &&
+           check_count("logging_steps", options->logging_steps, err) &&
+           check_count("max_bad_samples", data->max_bad_samples, err) && check_lora(options, err);
+}
+
+static bool settle(Options *options, Error *err) {
+    const char *model_as_typed = options->model_name_or_path;
+    if (!flag_serves(flag_named("model_name_or_path"), options->command)) return true;
+    if (!model_as_typed)
+        return fail(err, "`%s` needs a model; give --model_name_or_path FOLDER, or see --help", options->command);
+    if (!hub_resolve(options, err) || (options->deepspeed && !deepspeed_apply(options, err))) return false;
+    if (options->from_swift) imply_swift(options, model_as_typed);
+    if (command_is(options, "generate init")) imply_from_model(options);
+    if (options->data.use_packed_ds) flag_imply(options, "per_device_train_batch_size", "1");
+    settle_evaluation(options);
+    settle_files(options);
+    settle_recomputation(options);
+    return check(options, err);
+}
+
+bool options_parse(Options *options, const char *command, int argc, char **argv, Error *err) {
+    flags_start(options, command);
+    for (int i = 0; i < argc; i++) options->help |= word_index("--help -h", argv[i]) >= 0;
+    return options->help || (flags_read_words(options, argc, argv, err) && settle(options, err));
+}
+
+bool options_from_json(Options *options, const char *command, const json_t *flags, Error *err) {
+    flags_start(options, command);
+    return flags_read_object(options, flags, NULL, err) && settle(options, err);
+}
+
+static bool settle_accumulation(Options *options, int ranks, Error *err) {
+    int64_t at_once = ranks * options->per_device_train_batch_size, global = options->global_batch_size;
+    if (!flag_given(options, "gradient_accumulation_steps") && (global || options->from_swift))
+        options->gradient_accumulation_steps = ceil_div(global ? global : SWIFT_BATCH, at_once);
+    if (!global || global == at_once * options->gradient_accumulation_steps) return true;
+    return fail(err,
+                "a step of %lld (--global_batch_size, or train_batch_size in the ZeRO file) is not %d ranks x "
+                "--per_device_train_batch_size %lld x --gradient_accumulation_steps %lld; change one of them",
+                (long long)global, ranks, (long long)options->per_device_train_batch_size,
+                (long long)options->gradient_accumulation_steps);
+}
+
+bool options_for_ranks(Options *options, int ranks, Error *err) {
+    if (command_is(options, "train plan eval") && ranks % options->expert_parallel_size != 0)
+        return fail(err, "--expert_parallel_size %lld does not divide the %d ranks; give a divisor of that number",
+                    (long long)options->expert_parallel_size, ranks);
+    return !command_is(options, "train plan data eval") || settle_accumulation(options, ranks, err);
+}
+
+void options_free(Options *options) {
+    for (int i = 0; i < options->n_owned; i++) free(options->owned[i]);
+    free(options->owned);
+    json_decref(options->given);
+    json_decref(options->unused);
+    *options = (Options){0};
+}
