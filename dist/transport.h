@@ -18,7 +18,8 @@ typedef struct {
 } Group;
 
 static inline int group_index(Group group, int rank) { return rank / group.stride % group.size; }
-static inline int group_member(Group group, int rank, int index) {
+/* Member `index` of the group that `rank` is in. (glibc has taken the name group_member.) */
+static inline int group_rank(Group group, int rank, int index) {
     return rank + (index - group_index(group, rank)) * group.stride;
 }
 

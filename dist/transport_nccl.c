@@ -125,7 +125,7 @@ static bool join_group(Group group, Error *err) {
     if (n_links == MAX_LINKS) return fail(err, "NCCL cannot be opened for more than %d kinds of group", MAX_LINKS);
     Link *link = &links[n_links++];
     *link = (Link){group, NULL};
-    int colour = group_member(group, world.rank, 0), place = group_index(group, world.rank);
+    int colour = group_rank(group, world.rank, 0), place = group_index(group, world.rank);
     ncclResult_t result = ncclCommSplit(links[0].comm, colour, place, &link->comm, NULL);
     if (!settle(accepted(result) ? ncclInProgress : result, links[0].comm, what, err)) return false;
     while (!__atomic_load_n(&link->comm, __ATOMIC_ACQUIRE))
@@ -155,7 +155,7 @@ static bool try_collective(const Probe *probe, Group group, bool gather, int64_t
     uint8_t *received = probe->device + PROBE_BYTES, *seen = probe->host + PROBE_BYTES;
     int64_t total = group.size * bytes, own = group_index(group, world.rank) * bytes;
     for (int64_t i = 0; i < total; i++)
-        probe->host[i] = known_byte(world.rank, gather ? 0 : group_member(group, world.rank, i / bytes), i % bytes);
+        probe->host[i] = known_byte(world.rank, gather ? 0 : group_rank(group, world.rank, i / bytes), i % bytes);
     gpu->fill(received, 0, total, probe->stream);
     gpu->copy(gather ? received + own : probe->device, probe->host, gather ? bytes : total, probe->stream);
     bool queued = gather ? all_gather(received, bytes, group, probe->stream, err)
@@ -164,7 +164,7 @@ static bool try_collective(const Probe *probe, Group group, bool gather, int64_t
     gpu->copy(seen, received, total, probe->stream);
     if (!drain(probe->stream, err)) return false;
     for (int64_t i = 0; i < total; i++) {
-        int from = group_member(group, world.rank, i / bytes);
+        int from = group_rank(group, world.rank, i / bytes);
         if (seen[i] != known_byte(from, gather ? 0 : world.rank, i % bytes))
             return fail(err,
                         "NCCL delivered wrong bytes from rank %d to rank %d in a trial %s; the link is faulty, "
