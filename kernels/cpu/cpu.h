@@ -1,0 +1,92 @@
+/* What the CPU kernels share. A kernel is a set of tasks, cut by the shapes alone, so the number of threads changes no
+ * bit. A task computes on fp32: it reaches tensors through load, stage and store, which do nothing for fp32 and convert
+ * through the thread's scratch for bf16. */
+#pragma once
+#include "kernels/kernels.h"
+
+#define DECLARE_KERNEL(name, Arguments) void cpu_##name(const Arguments *a, Stream *stream);
+KERNELS(DECLARE_KERNEL)
+#undef DECLARE_KERNEL
+
+/* The CPU has no use for a kernel's stream. */
+#define KERNEL(name, Arguments) void cpu_##name(const Arguments *a, __attribute__((unused)) Stream *stream)
+
+/* Threads */
+
+enum { BLOCK = 4096 }; /* elements of a flat array that make one task */
+
+typedef void Task(const void *arguments, int64_t index);
+/* Adds its terms to `sums`, which is (2, width). */
+typedef void SummingTask(const void *arguments, int64_t index, float *sums);
+
+void parallel_set_threads(int threads);
+/* Runs tasks 0 .. count - 1 in any order. `cost` is about how many elements one touches. */
+void parallel_for(Task *task, const void *arguments, int64_t count, int64_t cost);
+/* The same, and adds the two rows of the tasks' sums to `first` and `second`, in a fixed order. NULL skips one. */
+void parallel_sum(SummingTask *task, const void *arguments, int64_t count, int64_t cost, int64_t width, float *first,
+                  float *second);
+
+/* Scratch: a stack for each thread. What a task takes is released when it ends. */
+
+float *scratch(int64_t count);
+float *scratch_filled(int64_t count, float value);
+int64_t scratch_mark(void);
+void scratch_release(int64_t mark);
+
+/* Types. `first` and `count` are in elements. */
+
+float *widen(float *to, const uint16_t *from, int64_t count);
+void narrow(uint16_t *to, const float *from, int64_t count);
+
+/* For a tensor that is only read, or that is changed and then stored. */
+static inline float *load(Type type, const void *array, int64_t first, int64_t count) {
+    return type == TYPE_F32 ? (float *)array + first : widen(scratch(count), (const uint16_t *)array + first, count);
+}
+
+/* Where to compute values that will be stored. */
+static inline float *stage(Type type, void *array, int64_t first, int64_t count) {
+    return type == TYPE_F32 ? (float *)array + first : scratch(count);
+}
+
+static inline void store(Type type, void *array, int64_t first, const float *values, int64_t count) {
+    if (type != TYPE_F32)
+        narrow((uint16_t *)array + first, values, count);
+    else if ((float *)array + first != values)
+        memcpy((float *)array + first, values, count * sizeof(float));
+}
+
+static inline int64_t stride_or(int64_t stride, int64_t width) { return stride ? stride : width; }
+
+/* Matrices */
+
+typedef struct {
+    Type type;
+    const void *data;
+    int64_t rows, columns, stride;
+} Matrix;
+
+static inline Matrix part_of(Matrix m, int64_t row, int64_t rows, int64_t column, int64_t columns) {
+    return (Matrix){m.type, element_at(m.data, row * m.stride + column, m.type), rows, columns, m.stride};
+}
+
+static inline float *row_of(Matrix m, int64_t row) { return (float *)m.data + row * m.stride; } /* fp32 only */
+
+Matrix scratch_matrix(int64_t rows, int64_t columns);
+Matrix load_matrix(Matrix m);
+Matrix stage_matrix(Matrix m);
+void store_matrix(Matrix to, Matrix values);
+
+typedef enum { A_B, A_BT, AT_B } Form; /* which factor is transposed */
+
+void blas_open(void);
+/* c = (accumulate ? c : 0) + scale * a b, in fp32 and on the calling thread. */
+void multiply(Matrix c, Form form, Matrix a, Matrix b, float scale, bool accumulate);
+
+/* Routes */
+
+/* How many of a window's rows hold a pair. With no routes, all do. */
+static inline int64_t rows_in_use(const Routes *routes, int64_t rows) {
+    return routes ? max64(0, min64(rows, routes->offsets[routes->experts] - routes->first)) : rows;
+}
+
+static inline int64_t pair_in_row(const Routes *routes, int64_t row) { return routes->pair_at[routes->first + row]; }

@@ -1,0 +1,123 @@
+/* The three products of a linear layer, plain or grouped by expert. Each task is one tile of a result. */
+#include "base/progress.h"
+#include "kernels/cpu/cpu.h"
+#include "kernels/cpu/vector.h"
+
+enum {
+    F32_DEPTH = 4096, /* terms of a sum in one call to BLAS */
+    BF16_DEPTH = 384, /* fewer, so that the converted factors stay in cache */
+};
+
+typedef struct {
+    Matrix c, a, b;
+} Product;
+
+typedef struct {
+    const Linear *linear;
+    Form form;
+    int64_t groups;
+    int64_t tile_rows, tile_columns;     /* at most */
+    int64_t first_tile[MAX_EXPERTS + 1]; /* of each group */
+} Tiling;
+
+/* A group is an expert's rows within the window, or all rows. */
+static Product product_of(const Linear *l, Form form, int64_t group) {
+    int64_t first = 0, end = l->rows, weight_at = group * l->expert_stride;
+    if (l->routes) {
+        first = min64(l->rows, max64(0, l->routes->offsets[group] - l->routes->first));
+        end = min64(l->rows, max64(0, l->routes->offsets[group + 1] - l->routes->first));
+    }
+    int64_t x_stride = stride_or(l->x_stride, l->in), y_stride = stride_or(l->y_stride, l->out), rows = end - first;
+    Matrix x = {l->type, element_at(form == A_B ? l->d_x : l->x, first * x_stride, l->type), rows, l->in, x_stride};
+    Matrix y = {l->type, element_at(form == A_BT ? l->y : l->d_y, first * y_stride, l->type), rows, l->out, y_stride};
+    Matrix weight = {l->type, element_at(l->weight, weight_at, l->type), l->out, l->in, l->in};
+    Matrix d_weight = {TYPE_F32, element_at(l->d_weight, weight_at, TYPE_F32), rows ? l->out : 0, l->in, l->in};
+    return form == A_BT ? (Product){y, x, weight} : form == A_B ? (Product){x, y, weight} : (Product){d_weight, y, x};
+}
+
+static int64_t depth_of(const Product *p, Form form) { return form == AT_B ? p->a.rows : p->a.columns; }
+
+/* Cuts a length into equal parts of at most `most`, in whole multiples of 16. */
+static int64_t even_part(int64_t length, int64_t most) {
+    return length ? round_up(ceil_div(length, ceil_div(length, most)), 16) : most;
+}
+
+static int64_t count_tiles(Tiling *t) {
+    for (int64_t group = 0; group < t->groups; group++) {
+        Matrix c = product_of(t->linear, t->form, group).c;
+        t->first_tile[group + 1] =
+            t->first_tile[group] + ceil_div(c.rows, even_part(c.rows, t->tile_rows)) *
+                                       ceil_div(c.columns, even_part(c.columns, t->tile_columns));
+    }
+    return t->first_tile[t->groups];
+}
+
+/* BLAS repacks both factors for each tile, so large tiles are faster. Smaller ones are taken until there are enough to
+ * share among threads. */
+static int64_t choose_tiles(Tiling *t) {
+    static const struct {
+        int64_t rows, columns, enough;
+    } sizes[] = {{1024, 1024, 64}, {512, 512, 8}, {256, 512, 8}, {256, 256, 4}, {128, 256, 4}, {128, 128, 0}};
+    for (int i = 0;; i++) {
+        t->tile_rows = sizes[i].rows, t->tile_columns = sizes[i].columns;
+        int64_t tiles = count_tiles(t);
+        if (tiles >= sizes[i].enough) return tiles;
+    }
+}
+
+/* Narrows a product to the tile with this index, and says at which column of the result that starts. */
+static Product tile_of(const Tiling *t, int64_t index, int64_t *first_column) {
+    int64_t group = 0;
+    while (t->first_tile[group + 1] <= index) group++;
+    Product p = product_of(t->linear, t->form, group);
+    int64_t rows = even_part(p.c.rows, t->tile_rows), columns = even_part(p.c.columns, t->tile_columns);
+    int64_t down = ceil_div(p.c.rows, rows), tile = index - t->first_tile[group], depth = depth_of(&p, t->form);
+    int64_t row = tile % down * rows, column = *first_column = tile / down * columns;
+    rows = min64(rows, p.c.rows - row), columns = min64(columns, p.c.columns - column);
+    return (Product){part_of(p.c, row, rows, column, columns),
+                     t->form == AT_B ? part_of(p.a, 0, depth, row, rows) : part_of(p.a, row, rows, 0, depth),
+                     t->form == A_BT ? part_of(p.b, column, columns, 0, depth)
+                                     : part_of(p.b, 0, depth, column, columns)};
+}
+
+static void add_product(Matrix c, Form form, const Product *p, float scale, bool accumulate) {
+    int64_t depth = depth_of(p, form), step = even_part(depth, p->a.type == TYPE_F32 ? F32_DEPTH : BF16_DEPTH);
+    for (int64_t first = 0, mark = scratch_mark(); first < depth; first += step) {
+        int64_t n = min64(step, depth - first);
+        Matrix a = form == AT_B ? part_of(p->a, first, n, 0, c.rows) : part_of(p->a, 0, c.rows, first, n);
+        Matrix b = form == A_BT ? part_of(p->b, 0, c.columns, first, n) : part_of(p->b, first, n, 0, c.columns);
+        multiply(c, form, load_matrix(a), load_matrix(b), scale, accumulate || first > 0);
+        scratch_release(mark);
+        progress_tick();
+    }
+}
+
+static void compute_tile(const void *arguments, int64_t index) {
+    const Tiling *t = arguments;
+    const Linear *l = t->linear;
+    int64_t column;
+    Product p = tile_of(t, index, &column);
+    bool accumulate = l->accumulate || t->form == AT_B;
+    Matrix c = accumulate ? load_matrix(p.c) : stage_matrix(p.c);
+    if (!accumulate && depth_of(&p, t->form) == 0)
+        for (int64_t r = 0; r < c.rows; r++) set_to(row_of(c, r), 0, c.columns);
+    add_product(c, t->form, &p, l->scale, accumulate);
+    if (t->form == A_BT && l->bias) {
+        const float *bias = load(l->type, l->bias, column, c.columns);
+        for (int64_t r = 0; r < c.rows; r++) add_to(row_of(c, r), bias, c.columns);
+    }
+    store_matrix(p.c, c);
+}
+
+static void compute_product(const Linear *l, Form form) {
+    Tiling t = {.linear = l, .form = form, .groups = l->routes ? l->routes->experts : 1};
+    int64_t tiles = choose_tiles(&t), multiplications_per_element = 16; /* that take as long as touching one */
+    if (tiles) parallel_for(compute_tile, &t, tiles, l->rows * l->in * l->out / tiles / multiplications_per_element);
+}
+
+KERNEL(linear, Linear) { compute_product(a, A_BT); }
+KERNEL(linear_input_grad, Linear) { compute_product(a, A_B); }
+
+KERNEL(linear_weight_grad, Linear) {
+    if (a->d_weight) compute_product(a, AT_B);
+}
