@@ -1,0 +1,191 @@
+/* GELU, SwiGLU, dropout and the loss. */
+#include "base/random.h"
+#include "tests/kernels/harness.h"
+
+typedef struct {
+    int64_t rows, width;
+    double size;        /* of the inputs */
+    WindowShape window; /* no experts: no routes */
+} Shape;
+
+typedef struct {
+    Shape shape;
+    Window window;
+    Tensor *x, *bias;
+} Case;
+
+static Case make_case(Shape s, int64_t x_width) {
+    Case t = {s, s.window.experts ? make_window(s.window, s.rows) : (Window){.used = s.rows}, NULL, NULL};
+    t.x = input(tested_type(), s.rows, x_width, 0);
+    multiply_input(t.x, s.size, 0);
+    blank_rows(t.x, t.window.used, x_width);
+    return t;
+}
+
+static const Routes *routes_of(const Case *t) { return t->shape.window.experts ? &t->window.device : NULL; }
+
+static void gelu_forward(const void *tensors, double *y) {
+    const Case *t = tensors;
+    for (int64_t i = 0; i < t->x->count; i++) {
+        double z = t->x->in[i] + t->bias->in[i % t->shape.width];
+        y[i] = z / 2 * (1 + erf(z / sqrt(2)));
+    }
+}
+
+static void check_gelu(Shape s) {
+    Case t = make_case(s, s.width);
+    t.bias = input(t.x->type, 1, s.width, 0);
+    Tensor *y = output(t.x->type, t.x->count), *d = input(t.x->type, s.rows, s.width, 0);
+    Tensor *d_bias = input(TYPE_F32, 1, s.width, 0);
+    Gelu a = {t.x->type, y->device, d->device, t.x->device, t.bias->device, s.rows == 1 ? NULL : d_bias->device,
+              s.rows,    s.width};
+    RUN(gelu, &a);
+    gelu_forward(&t, y->want);
+    y->slack = d->slack = 3e-7;
+    verify();
+    RUN(gelu_backward, &a);
+    for (int64_t i = 0; i < d->count; i++) {
+        double z = t.x->in[i] + t.bias->in[i % s.width];
+        d->want[i] = d->in[i] * ((1 + erf(z / sqrt(2))) / 2 + z * exp(-z * z / 2) / sqrt(2 * M_PI));
+        if (a.d_bias) d_bias->want[i % s.width] += d->want[i];
+    }
+    verify();
+    verify_slope(gelu_forward, &t, d, t.x, d, false);
+    if (a.d_bias) verify_slope(gelu_forward, &t, d, t.bias, d_bias, true);
+}
+
+KERNEL_TEST(gelu) {
+    static const Shape shapes[] = {
+        {5, 13, 1, {0}}, {270, 136, 3, {0}}, {3, 64, 100, {0}}, {1, 1, 1, {0}}, {0, 8, 1, {0}}};
+    CHECK_SHAPES(check_gelu, shapes);
+}
+
+static const Shape routed_shapes[] = {
+    {20, 13, 1, {12, 2, 4, 0, 4, 0}},
+    {150, 136, 4, {0}},
+    {200, 96, 2, {90, 3, 8, 2, 5, 30}},
+    {16, 8, 1, {4, 2, 4, 0, 4, 16}},
+    {3, 40, 80, {0}},
+    {1, 1, 1, {0}},
+    {0, 8, 1, {0}},
+};
+
+static double weight_of(const Case *t, int64_t row) {
+    return routes_of(t) ? t->window.host.choices[pair_of(&t->window, row)].weight : 1;
+}
+
+static void swiglu_forward(const void *tensors, double *y) {
+    const Case *t = tensors;
+    for (int64_t r = 0, n = t->shape.width; r < t->window.used; r++)
+        for (int64_t c = 0; c < n; c++) {
+            double gate = t->x->in[2 * r * n + c], up = t->x->in[(2 * r + 1) * n + c];
+            y[r * n + c] = weight_of(t, r) * gate / (1 + exp(-gate)) * up;
+        }
+}
+
+static void swiglu_backward(const Case *t, const double *d_y, double *d_gate_up, double *d_choices) {
+    for (int64_t r = 0, n = t->shape.width; r < t->window.used; r++) {
+        double d_weight = 0;
+        for (int64_t c = 0, at = 2 * r * n; c < n; c++, at++) {
+            double gate = t->x->in[at], up = t->x->in[at + n], open = 1 / (1 + exp(-gate)), d = d_y[r * n + c];
+            d_gate_up[at] = weight_of(t, r) * d * up * open * (1 + gate * (1 - open));
+            d_gate_up[at + n] = weight_of(t, r) * d * gate * open;
+            d_weight += d * gate * open * up;
+        }
+        if (routes_of(t)) d_choices[pair_of(&t->window, r)] = d_weight;
+    }
+}
+
+static void check_swiglu(Shape s) {
+    Case t = make_case(s, 2 * s.width);
+    Tensor *y = output(t.x->type, s.rows * s.width), *d_y = input(t.x->type, s.rows, s.width, 0);
+    Tensor *d_gate_up = s.width % 2 ? output(t.x->type, t.x->count) : t.x;
+    Tensor *d_choices = output(TYPE_F32, s.window.tokens * s.window.k);
+    Swiglu a = {t.x->type, y->device, t.x->device, d_y->device,  d_gate_up->device,
+                NULL,      s.rows,    s.width,     routes_of(&t)};
+    if (a.routes) a.d_choices = d_choices->device;
+    RUN(swiglu, &a);
+    swiglu_forward(&t, y->want);
+    verify();
+    RUN(swiglu_backward, &a);
+    swiglu_backward(&t, d_y->in, d_gate_up->want, d_choices->want);
+    verify();
+    verify_slope(swiglu_forward, &t, d_y, t.x, d_gate_up, false);
+}
+
+KERNEL_TEST(swiglu) { CHECK_SHAPES(check_swiglu, routed_shapes); }
+
+static void check_dropout(Shape s) {
+    Case t = make_case(s, s.width);
+    uint64_t keys[200];
+    for (int i = 0; i < COUNT_OF(keys); i++) keys[i] = random_key(7, i);
+    Dropout a = {t.x->type, .x = t.x->device, .salt = 5, .rows = s.rows, .width = s.width, .routes = routes_of(&t)};
+    a.rate = s.rows == 3 ? 0 : 0.3f, a.accumulate = s.width % 3 == 1;
+    Tensor *out = input_or_output(a.accumulate, a.type, s.rows, s.width, 0);
+    a.out = out->device, a.keys = bytes(keys, 8 * (a.routes ? s.window.tokens : s.rows))->device;
+    RUN(dropout, &a);
+    for (int64_t i = 0; i < t.window.used * s.width; i++) {
+        int64_t row = i / s.width, token = a.routes ? pair_of(&t.window, row) / s.window.k : row;
+        bool kept = random_uniform(random_key(keys[token], a.salt), i % s.width) >= a.rate;
+        out->want[i] = (a.accumulate ? out->in[i] : 0) + (kept ? t.x->in[i] / (1 - (double)a.rate) : 0);
+    }
+    verify();
+}
+
+KERNEL_TEST(dropout) { CHECK_SHAPES(check_dropout, routed_shapes); }
+
+enum { MOST_LOSS_ROWS = 70 };
+
+typedef struct {
+    CrossEntropy a;
+    int64_t stride;
+    Tensor *logits;
+    int32_t labels[MOST_LOSS_ROWS];
+} LossCase;
+
+static double log_sum_of(const LossCase *t, int64_t row) {
+    double sum = 0;
+    for (int64_t c = 0; c < t->a.vocabulary; c++) sum += exp(t->logits->in[row * t->stride + c]);
+    return log(sum);
+}
+
+static void loss_forward(const void *tensors, double *losses) {
+    const LossCase *t = tensors;
+    for (int64_t r = 0; r < t->a.rows; r++) losses[r] = log_sum_of(t, r) - t->logits->in[r * t->stride + t->labels[r]];
+}
+
+static void check_cross_entropy(CrossEntropy a) {
+    LossCase t = {a, a.stride ? a.stride : a.vocabulary, input(tested_type(), a.rows, a.vocabulary, a.stride), {0}};
+    multiply_input(t.logits, 4, a.rows == 3 ? 200 : 0); /* exp(200) is beyond fp32 */
+    for (int64_t r = 0; r < a.rows; r++) t.labels[r] = r == 0 ? a.vocabulary - 1 : r == 1 ? 0 : below(a.vocabulary);
+    Tensor *losses = output(TYPE_F32, a.rows), *weights = input(TYPE_F32, 1, a.rows, 0);
+    a.type = t.logits->type, a.losses = losses->device, a.logits = t.logits->device;
+    a.labels = bytes(t.labels, 4 * a.rows)->device;
+    RUN(cross_entropy, &a);
+    loss_forward(&t, losses->want);
+    verify();
+    blank_rows(losses, 0, 1);
+    a.weights = weights->device;
+    RUN(cross_entropy, &a);
+    loss_forward(&t, losses->want);
+    for (int64_t r = 0; r < a.rows; r++) {
+        double log_sum = log_sum_of(&t, r);
+        for (int64_t c = 0, at = r * t.stride; c < a.vocabulary; c++, at++)
+            t.logits->want[at] = weights->in[r] * (exp(t.logits->in[at] - log_sum) - (c == t.labels[r]));
+    }
+    t.logits->slack = 1e-6 / (double)a.vocabulary; /* most of these gradients are tiny, and they count too */
+    verify();
+    verify_slope(loss_forward, &t, weights, t.logits, t.logits, false);
+}
+
+KERNEL_TEST(cross_entropy) {
+    static const CrossEntropy shapes[] = {
+        {.rows = 5, .vocabulary = 37, .stride = 40},
+        {.rows = 67, .vocabulary = 1024},
+        {.rows = 3, .vocabulary = 4101},
+        {.rows = 1, .vocabulary = 151674, .stride = 151680},
+        {.rows = 1, .vocabulary = 1},
+        {.rows = 0, .vocabulary = 8},
+    };
+    CHECK_SHAPES(check_cross_entropy, shapes);
+}

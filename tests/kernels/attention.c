@@ -1,0 +1,154 @@
+/* Attention. As in the model, q and k share one tensor, v lies in a wider one, and the three gradients share a third.
+ */
+#include "base/memory.h"
+#include "tests/kernels/harness.h"
+
+enum { MOST_SEQUENCES = 6 };
+
+typedef struct {
+    int64_t heads, kv_heads, head_dim, sequences, lengths[MOST_SEQUENCES];
+    bool causal;
+    double size; /* of q and k; larger values make the softmax sharp */
+} Shape;
+
+typedef struct {
+    Attention a;
+    int32_t starts[MOST_SEQUENCES + 1];
+    Tensor *qk, *v, *out, *d_out;
+} Case;
+
+/* One head of one row, and the rows that it sees. Places are indices into the tensors. */
+typedef struct {
+    int64_t q, out, k, v; /* k and v are of the first key */
+    int64_t keys;
+} Query;
+
+static Query query_at(const Case *t, int64_t index) {
+    const Attention *a = &t->a;
+    int64_t row = index / a->heads, head = index % a->heads, kv_head = head / (a->heads / a->kv_heads), s = 0;
+    while (t->starts[s + 1] <= row) s++;
+    return (Query){row * a->qk_stride + head * a->head_dim, index * a->head_dim,
+                   t->starts[s] * a->qk_stride + (a->heads + kv_head) * a->head_dim,
+                   t->starts[s] * a->v_stride + kv_head * a->head_dim,
+                   (a->causal ? row + 1 : t->starts[s + 1]) - t->starts[s]};
+}
+
+static double dot(const double *x, const double *y, int64_t n) {
+    double sum = 0;
+    for (int64_t i = 0; i < n; i++) sum += x[i] * y[i];
+    return sum;
+}
+
+static void add_multiple(double *sum, double factor, const double *x, int64_t n) {
+    for (int64_t i = 0; i < n; i++) sum[i] += factor * x[i];
+}
+
+static double *probabilities(const Case *t, Query query) {
+    double *p = NEW(double, query.keys), sum = 0, *qk = t->qk->in;
+    for (int64_t j = 0; j < query.keys; j++)
+        sum += p[j] = exp(dot(qk + query.q, qk + query.k + j * t->a.qk_stride, t->a.head_dim) / sqrt(t->a.head_dim));
+    for (int64_t j = 0; j < query.keys; j++) p[j] /= sum;
+    return p;
+}
+
+static void forward(const void *tensors, double *out) {
+    const Case *t = tensors;
+    memset(out, 0, t->out->count * sizeof *out);
+    for (int64_t index = 0; index < t->a.rows * t->a.heads; index++) {
+        Query query = query_at(t, index);
+        double *p = probabilities(t, query);
+        for (int64_t j = 0; j < query.keys; j++)
+            add_multiple(out + query.out, p[j], t->v->in + query.v + j * t->a.v_stride, t->a.head_dim);
+        free(p);
+    }
+}
+
+/* Fills d_qk and d_v, which are laid out like qk and v and begin as zeros. */
+static void backward(const Case *t, double *d_qk, double *d_v) {
+    int64_t d = t->a.head_dim;
+    for (int64_t index = 0; index < t->a.rows * t->a.heads; index++) {
+        Query query = query_at(t, index);
+        const double *d_out = t->d_out->in + query.out, mean = dot(d_out, t->out->in + query.out, d);
+        double *p = probabilities(t, query);
+        for (int64_t j = 0; j < query.keys; j++) {
+            int64_t k = query.k + j * t->a.qk_stride, v = query.v + j * t->a.v_stride;
+            double d_score = p[j] * (dot(d_out, t->v->in + v, d) - mean) / sqrt(d);
+            add_multiple(d_v + v, p[j], d_out, d);
+            add_multiple(d_qk + query.q, d_score, t->qk->in + k, d);
+            add_multiple(d_qk + k, d_score, t->qk->in + query.q, d);
+        }
+        free(p);
+    }
+}
+
+/* A score's error grows with its size. Tensor cores also round the probabilities and their gradients to bf16. */
+static double slack_of(Shape s) { return tested_type() == TYPE_BF16 && !on_cpu() ? 0x1p-8 : 3e-6 * s.size * s.size; }
+
+/* Copies columns of d_qkv to a tensor of their own, for verify_slope. */
+static Tensor columns_of(const Tensor *d_qkv, const Attention *a, const Tensor *like, int64_t first, int64_t width) {
+    Tensor part = {.got = NEW(double, like->count), .want = like->want};
+    for (int64_t r = 0; r < a->rows; r++)
+        memcpy(part.got + r * (like->count / a->rows), d_qkv->got + r * a->d_stride + first, width * sizeof(double));
+    return part;
+}
+
+static void check_backward(Case *t, Shape s, Tensor *log_sums) {
+    Attention *a = &t->a;
+    int64_t q_width = a->heads * a->head_dim, v_width = a->kv_heads * a->head_dim, qk_width = q_width + v_width;
+    a->d_stride = qk_width + v_width + 8;
+    t->d_out = input(a->type, a->rows, q_width, 0);
+    Tensor *d_qkv = output(a->type, a->rows * a->d_stride), *d_scratch = bytes(NULL, log_sums->count);
+    a->d_out = t->d_out->device, a->d_scratch = d_scratch->device, a->d_q = d_qkv->device;
+    a->d_k = element_at(a->d_q, q_width, a->type), a->d_v = element_at(a->d_q, qk_width, a->type);
+    RUN(attention_backward, a);
+    double *d_qk = NEW(double, t->qk->count + t->v->count), *d_v = d_qk + t->qk->count;
+    backward(t, d_qk, d_v);
+    for (int64_t r = 0; r < a->rows; r++) {
+        memcpy(d_qkv->want + r * a->d_stride, d_qk + r * a->qk_stride, qk_width * sizeof(double));
+        memcpy(d_qkv->want + r * a->d_stride + qk_width, d_v + r * a->v_stride, v_width * sizeof(double));
+    }
+    free(d_qk);
+    d_qkv->slack = slack_of(s), d_scratch->written = true;
+    verify();
+    Tensor got_qk = columns_of(d_qkv, a, t->qk, 0, qk_width), got_v = columns_of(d_qkv, a, t->v, qk_width, v_width);
+    verify_slope(forward, t, t->d_out, t->qk, &got_qk, false);
+    verify_slope(forward, t, t->d_out, t->v, &got_v, false);
+    free(got_qk.got), free(got_v.got);
+}
+
+static void check_attention(Shape s) {
+    Case t = {
+        .a = {tested_type(), .sequences = s.sequences, .heads = s.heads, .kv_heads = s.kv_heads, .causal = s.causal}};
+    Attention *a = &t.a;
+    for (int i = 0; i < s.sequences; i++)
+        t.starts[i + 1] = a->rows += s.lengths[i], a->longest = max64(a->longest, s.lengths[i]);
+    a->head_dim = s.head_dim, a->qk_stride = (s.heads + s.kv_heads) * s.head_dim;
+    a->v_stride = a->qk_stride + s.kv_heads * s.head_dim;
+    t.qk = input(a->type, a->rows, a->qk_stride, 0),
+    t.v = input(a->type, a->rows, s.kv_heads * s.head_dim, a->v_stride);
+    multiply_input(t.qk, s.size, 0);
+    t.out = output(a->type, a->rows * s.heads * s.head_dim);
+    Tensor *log_sums = bytes(NULL, 4 * s.heads * a->rows);
+    a->q = t.qk->device, a->k = element_at(a->q, s.heads * s.head_dim, a->type), a->v = t.v->device;
+    a->out = t.out->device, a->log_sums = log_sums->device, a->starts = bytes(t.starts, 4 * (s.sequences + 1))->device;
+    RUN(attention, a);
+    forward(&t, t.out->want);
+    t.out->slack = slack_of(s), log_sums->written = true;
+    verify();
+    check_backward(&t, s, log_sums);
+}
+
+KERNEL_TEST(attention) {
+    static const Shape shapes[] = {
+        {2, 1, 64, 2, {7, 3}, true, 1},     {4, 2, 64, 5, {131, 1, 0, 64, 17}, true, 1},
+        {2, 1, 128, 2, {65, 129}, true, 1}, {2, 2, 64, 2, {130, 5}, false, 1},
+        {1, 1, 128, 2, {66, 66}, false, 1}, {1, 1, 64, 1, {140}, true, 6},
+        {1, 1, 128, 1, {1}, true, 1},       {2, 1, 64, 0, {0}, true, 1},
+    };
+    static const Shape any_head[] = {
+        {3, 1, 5, 2, {9, 4}, false, 1},   {2, 1, 6, 2, {3, 1250}, true, 1}, {1, 1, 3, 1, {1201}, false, 2},
+        {6, 2, 80, 2, {97, 20}, true, 1}, {2, 2, 1, 1, {30}, true, 1},
+    };
+    CHECK_SHAPES(check_attention, shapes);
+    if (on_cpu()) CHECK_SHAPES(check_attention, any_head);
+}
