@@ -36,6 +36,10 @@ void sleep_seconds(double seconds) {
 void progress_tick(void) { atomic_fetch_add_explicit(&ticks, 1, memory_order_relaxed); }
 uint64_t progress_ticks(void) { return atomic_load_explicit(&ticks, memory_order_relaxed); }
 
+static void (*interceptor)(void);
+
+void progress_intercept(void (*hook)(void)) { interceptor = hook; }
+
 void progress_loading(const char *file, int64_t line) {
     static _Thread_local int slot = -1;
     double now = clock_seconds();
@@ -45,6 +49,7 @@ void progress_loading(const char *file, int64_t line) {
     if (slot >= 0) loads[slot].file = file, loads[slot].line = line, loads[slot].since = now;
     if (!file) slot = -1;
     pthread_mutex_unlock(&lock);
+    if (file && interceptor) interceptor();
 }
 
 Label progress_oldest_load(void) {

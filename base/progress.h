@@ -13,6 +13,8 @@ uint64_t progress_ticks(void);
 
 /* Says which sample this thread is loading, so that a read that never returns has a name. NULL says none. */
 void progress_loading(const char *file, int64_t line);
+/* For fault injection. Called as a thread begins to load a sample. */
+void progress_intercept(void (*hook)(void));
 /* "file:line" of the sample that has been loading longest, or "". */
 Label progress_oldest_load(void);
 

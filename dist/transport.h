@@ -35,6 +35,8 @@ typedef struct {
     void (*close)(bool abort);
 } Transport;
 
+/* What the launcher says, before any rank has joined. `ranks` is 0 if it does not say. */
+World world_launched(void);
 /* Joins the other ranks: the launcher's, or none. Outside the watchdog, use watchdog_start(). */
 bool world_start(World *world, Error *err);
 void world_stop(void);

@@ -10,8 +10,12 @@
 bool watchdog_start(World *world, double stall_seconds, const char *fault, Error *err);
 /* Every rank calls this last, with the exit status that they have agreed on, and gets it back. */
 int watchdog_finish(int status);
-/* For a failure on this rank alone. Reports it once and ends every rank with exit 3. */
+/* For a failure on this rank alone. Reports it once and ends every rank with exit 3. When a collective fails, call this
+ * before watchdog_leave(), so that a dead peer is looked for first. */
 _Noreturn void watchdog_fail(const Error *err);
+
+/* Keeps the message of an error that the ranks have agreed on in the flight recorder, for `explain`. */
+void watchdog_remember(const Error *err);
 
 /* From now on this rank's flight recorder is kept under output_folder/flight, with what it holds so far. */
 bool watchdog_record_in(const char *output_folder, Error *err);
