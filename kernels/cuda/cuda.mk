@@ -32,13 +32,14 @@ $(BUILD)/objects/cuda/%.o: %.cu
 
 $(BUILD)/objects/cuda/%.o: %.c
 	@mkdir -p $(@D)
-	@$(CC) $(filter-out -fopenmp $(SANITIZERS),$(ALL_CFLAGS)) $(CUDA_INCLUDES) -fPIC -MMD -MP -c $< -o $@
+	@$(CC) $(filter-out -fopenmp $(SANITIZERS),$(ALL_CFLAGS)) $(CUDA_INCLUDES) -fPIC -ffunction-sections \
+	    $(if $(filter base/%,$<),-fvisibility=hidden) -MMD -MP -c $< -o $@
 
 $(CUDA_OBJECT): $(CUDA_KERNEL_OBJECTS) $(CUDA_C_SOURCES:%.c=$(BUILD)/objects/cuda/%.o)
 	@echo "link $@"
 	@$(if $(NCCL),,echo "nccl.h was not found, so this build can use only one GPU. Install NCCL, or set NCCL_HOME." >&2)
 	@$(NVCC) -shared $^ $(foreach folder,$(CUDA_FOLDERS),-L$(folder) -Xlinker -rpath=$(folder)) \
-	    -Xlinker --enable-new-dtags,--no-undefined,-Bsymbolic -lcublasLt $(if $(NCCL),-l:libnccl.so.2) -lm -ldl -o $@
+	    -Xlinker --enable-new-dtags,--no-undefined,--gc-sections -lcublasLt $(if $(NCCL),-l:libnccl.so.2) -lm -ldl -o $@
 
 spills: $(CUDA_KERNEL_OBJECTS)
 	@awk '/Function properties for/ { kernel = $$NF } /bytes spill/ { kernels++ } \
