@@ -26,6 +26,7 @@ typedef struct {
     double max_bad_samples, split_dataset_ratio;
     int64_t seed, dataloader_num_workers; /* 0 workers: chosen from the cores */
     const char *index_cache;              /* a folder; NULL for the user's cache folder, "none" for no cache */
+    bool decode;                          /* read every picture in full while indexing */
 
     int64_t tile_tokens; /* from the model: image slots a tile; 0 if it has no vision part */
     int64_t vocabulary;  /* from the model: a token id must be below it; 0 if unknown */
@@ -46,6 +47,7 @@ void tokenizer_close(Tokenizer *tokenizer);
 void tokenizer_encode(const Tokenizer *tokenizer, const char *utf8, int64_t size, Tokens *appended);
 void tokenizer_decode(const Tokenizer *tokenizer, int32_t id, Text *appended);
 int32_t tokenizer_added_id(const Tokenizer *tokenizer, const char *token); /* -1 if absent */
+uint64_t tokenizer_hash(const Tokenizer *tokenizer);                       /* of all that decides an encoding */
 
 typedef struct Dataset Dataset;
 
@@ -65,6 +67,17 @@ void dataset_close(Dataset *dataset);
 /* Of the records' content and of the index. It does not change when the files move. */
 uint64_t dataset_hash(const Dataset *dataset);
 Label dataset_place(const Dataset *dataset, int64_t sample_id); /* "file:line" */
+
+typedef struct {
+    int64_t rows, length; /* after the cut, and before it */
+    int64_t labelled, tiles;
+} SampleSize;
+
+/* The usable samples, repeats counted, are numbered from 0 in the order of the files. */
+int64_t dataset_samples(const Dataset *dataset);
+SampleSize dataset_sample_size(const Dataset *dataset, int64_t sample_id);
+/* One sample as the first epoch sees it. Release with pack_free(). */
+bool dataset_load(const Dataset *dataset, int64_t sample_id, Pack *pack, Error *err);
 
 typedef struct {
     int64_t count;   /* bad records found while indexing */

@@ -1,0 +1,2 @@
+# Resizing is plain loops that the compiler vectorises. AVX2 is the baseline on x86-64, as it is for the kernels.
+$(BUILD)/objects/data/resize.o: ALL_CFLAGS += $(if $(filter x86_64-%,$(shell $(CC) -dumpmachine)),-mavx2)

@@ -1,0 +1,222 @@
+/* Opening a dataset. Every part scans the files, measures its share of the chunks, and hears the rest in one exchange.
+ */
+#include "data/dataset.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/hash.h"
+#include "base/memory.h"
+#include "base/number.h"
+#include "base/progress.h"
+#include "base/random.h"
+
+enum { MAX_SAMPLES = INT32_MAX };
+
+/* What a part tells the others. The error follows, or else for each of its chunks the measures and then a string for
+ * each bad record. */
+typedef struct {
+    int64_t failed;
+    uint64_t records_hash;
+} Greeting;
+
+const Source *source_of(const Dataset *d, int64_t record) {
+    const Source *source = d->sources.items;
+    while (record >= source->first + source->count) source++;
+    return source;
+}
+
+static bool scan_source(Dataset *d, Source *source, Error *err) {
+    File file;
+    source->first = d->records.count;
+    bool ok = file_open(&file, source->path, err) && scan_records(&file, &source->encoding, &d->records, err);
+    file_close(&file);
+    source->count = d->records.count - source->first;
+    if (source->repeat < 1) source->count = source->count * source->repeat;
+    d->records.count = source->first + source->count;
+    for (int64_t i = source->first; i < d->records.count; i++) d->hash = hash_number(d->hash, d->records.items[i].hash);
+    int64_t settings[] = {source->count, source->max_dynamic_patch, source->augment};
+    d->hash = hash_bytes(d->hash, settings, sizeof settings);
+    return ok &&
+           (d->records.count <= MAX_SAMPLES || fail(err, "the data is over the limit of %d records", MAX_SAMPLES));
+}
+
+static bool scan_sources(Dataset *d, Error *err) {
+    if (!sources_read(&d->sources, d->options, err)) return false;
+    for (int i = 0; i < d->sources.count; i++)
+        if (!scan_source(d, &d->sources.items[i], err)) return false;
+    double limit = d->options->max_bad_samples;
+    d->bad.allowed = fmin(limit < 1 ? limit * d->records.count + 1e-9 : limit, MAX_SAMPLES);
+    d->measures = NEW(Measure, d->records.count);
+    return true;
+}
+
+static Chunk chunk_at(const Dataset *d, int64_t first) {
+    const Source *source = source_of(d, first);
+    return (Chunk){source, first, min64(CHUNK_RECORDS, source->first + source->count - first)};
+}
+
+/* Far past the limit the run is refused anyway, and only the first reason of each cause is worth its memory. */
+static void tell_chunk(const Dataset *d, Chunk chunk, char **reasons, int64_t bad[CAUSES], Text *mine) {
+    enum { SPARE_REASONS = 1000 };
+    text_append(mine, d->measures + chunk.first, chunk.count * sizeof(Measure));
+    for (int64_t i = 0; i < chunk.count; i++) {
+        if (!reasons[i]) continue;
+        const char *told =
+            bad[d->measures[chunk.first + i].cause]++ <= d->bad.allowed + SPARE_REASONS ? reasons[i] : "";
+        text_append(mine, told, strlen(told) + 1);
+        free(reasons[i]);
+    }
+}
+
+static bool index_share(Dataset *d, const Sharing *sharing, Text *mine, Error *err) {
+    int64_t bad[CAUSES] = {0};
+    for (int64_t first = 0, number = 0; first < d->records.count; number++) {
+        Chunk chunk = chunk_at(d, first);
+        char *reasons[CHUNK_RECORDS] = {0};
+        if (number % sharing->parts == sharing->part) {
+            if (!index_chunk(d, chunk, reasons, err)) return false;
+            tell_chunk(d, chunk, reasons, bad, mine);
+        }
+        progress_show("indexing", first += chunk.count, d->records.count);
+    }
+    return true;
+}
+
+static bool parts_agree(const Text *all, int parts, Error *err) {
+    const Greeting *first = (const Greeting *)all[0].data;
+    for (int part = 0; part < parts; part++) {
+        const Greeting *greeting = (const Greeting *)all[part].data;
+        if (greeting->failed) return fail(err, "%s", (const char *)(greeting + 1));
+        if (greeting->records_hash != first->records_hash)
+            return fail(err, "rank %d and rank 0 read different records; give every machine the same files", part);
+    }
+    return true;
+}
+
+static void hear_parts(Dataset *d, const Text *all, int parts) {
+    const char **next = NEW(const char *, parts);
+    for (int part = 0; part < parts; part++) next[part] = all[part].data + sizeof(Greeting);
+    FaultGroup groups[CAUSES] = {0};
+    for (int64_t first = 0, number = 0; first < d->records.count; number++, progress_tick()) {
+        int64_t count = chunk_at(d, first).count;
+        const char **at = &next[number % parts];
+        memcpy(d->measures + first, *at, count * sizeof(Measure));
+        for (*at += count * sizeof(Measure); count > 0; count--, first++)
+            if (d->measures[first].cause) report_add(d, groups, first, *at), *at += strlen(*at) + 1;
+    }
+    report_finish(d, groups);
+    free(next);
+}
+
+static bool build_index(Dataset *d, const Sharing *sharing, Error *err) {
+    Text mine = {0}, *all = NEW(Text, sharing->parts);
+    text_extend(&mine, sizeof(Greeting));
+    bool failed = !scan_sources(d, err) || !index_share(d, sharing, &mine, err);
+    if (failed) mine.size = sizeof(Greeting), text_append(&mine, err->text, strlen(err->text) + 1);
+    *(Greeting *)mine.data = (Greeting){failed, d->hash};
+    if (sharing->exchange)
+        sharing->exchange(sharing->context, &mine, all), free(mine.data);
+    else
+        all[0] = mine;
+    bool ok = parts_agree(all, sharing->parts, err);
+    if (ok) hear_parts(d, all, sharing->parts);
+    for (int part = 0; part < sharing->parts; part++) free(all[part].data);
+    free(all);
+    return ok;
+}
+
+/* Whole copies of the usable records, and for FILE#N a random subset to make up N. */
+static bool add_samples(Dataset *d, const Source *source, Error *err) {
+    int64_t usable = 0, end = source->first + source->count;
+    for (int64_t record = source->first; record < end; record++) usable += !d->measures[record].cause;
+    int64_t left = source->wanted && usable ? source->wanted : usable * max64(1, source->repeat);
+    if (left > MAX_SAMPLES - d->n_samples)
+        return fail(err, "%s: repeating it passes the limit of %d samples", source->path, MAX_SAMPLES);
+    uint64_t key = random_key(random_key(d->options->seed, DRAW_SPLIT), source->first + 1);
+    while (left > 0)
+        for (int64_t record = source->first, to_come = usable; record < end; record++)
+            if (!d->measures[record].cause && random_below(key, record, to_come--) < left)
+                APPEND(d->samples, d->n_samples, record), left--;
+    return true;
+}
+
+static bool list_samples(Dataset *d, Error *err) {
+    const BadSamples *bad = &d->bad;
+    int shown = max64(0, bad->summary.size - 1); /* without the last newline */
+    if (bad->count > bad->allowed)
+        return fail(err,
+                    "%lld of %lld records are bad, and --max_bad_samples allows %lld; mend them, or raise it to skip "
+                    "them\n%.*s",
+                    (long long)bad->count, (long long)d->records.count, (long long)bad->allowed, shown,
+                    bad->summary.data);
+    for (int i = 0; i < d->sources.count; i++)
+        if (!add_samples(d, &d->sources.items[i], err)) return false;
+    if (d->n_samples == 0)
+        return fail(err, "%s%s: no usable sample; check that it holds records, and its repeat_time%s%.*s",
+                    d->sources.items[0].path, d->sources.count > 1 ? " and the other files" : "", shown ? "\n" : "",
+                    shown, bad->summary.data);
+    d->hash = hash_bytes(d->hash, d->measures, d->records.count * sizeof *d->measures);
+    d->hash = hash_bytes(d->hash, d->samples, d->n_samples * sizeof *d->samples);
+    return true;
+}
+
+Dataset *dataset_open(const DataOptions *options, const Tokenizer *tokenizer, const Sharing *sharing, Error *err) {
+    Dataset *d = NEW(Dataset, 1);
+    *d = (Dataset){options, template_create(options, tokenizer), .hash = tokenizer_hash(tokenizer)};
+    if (build_index(d, sharing ? sharing : &(Sharing){.parts = 1}, err) && list_samples(d, err)) return d;
+    dataset_close(d);
+    return NULL;
+}
+
+void dataset_close(Dataset *d) {
+    if (!d) return;
+    template_free(&d->template);
+    sources_free(&d->sources);
+    free(d->records.items), free(d->measures), free(d->samples);
+    free(d->bad.summary.data), free(d->bad.jsonl.data);
+    free(d);
+}
+
+uint64_t dataset_hash(const Dataset *d) { return d->hash; }
+Label dataset_place(const Dataset *d, int64_t id) { return record_place(d, d->samples[id]); }
+const BadSamples *dataset_bad_samples(const Dataset *d) { return &d->bad; }
+int64_t dataset_samples(const Dataset *d) { return d->n_samples; }
+
+SampleSize dataset_sample_size(const Dataset *d, int64_t id) {
+    Measure measure = sample_measure(d, id);
+    return (SampleSize){measure.rows, measure.length, measure.labelled, measure.tiles};
+}
+
+bool load_sample(const Dataset *d, int64_t id, int64_t epoch, Pack place, Error *err) {
+    const Source *source = source_of(d, d->samples[id]);
+    Span span = d->records.items[d->samples[id]];
+    Measure want = sample_measure(d, id);
+    uint64_t key = random_key(random_key(random_key(d->options->seed, DRAW_AUGMENT), epoch), id);
+    File file;
+    Sample sample = {0};
+    Fault fault;
+    progress_loading(source->path, span.line);
+    bool ok = file_open(&file, source->path, &fault.why) &&
+              sample_read(&sample, &d->template, source, &file, span, NULL, &fault) &&
+              (memcmp(&sample.measure, &want, sizeof want) == 0 || fail(&fault.why, "an image changed while in use")) &&
+              sample_decode(&sample, key, place.pixels, &fault);
+    progress_loading(NULL, 0);
+    if (ok) {
+        memcpy(place.tokens, sample.sequence.tokens.ids, want.rows * sizeof *place.tokens);
+        memcpy(place.labels, sample.sequence.labels.ids, want.rows * sizeof *place.labels);
+    }
+    sample_free(&sample);
+    file_close(&file);
+    return ok || fail(err, "%s", fault.why.text);
+}
+
+bool dataset_load(const Dataset *d, int64_t id, Pack *pack, Error *err) {
+    Measure m = sample_measure(d, id);
+    *pack = pack_create(d->options, (Capacity){m.rows, m.tiles, 1, m.rows});
+    pack->n_samples = 1, pack->rows = m.rows, pack->tiles = m.tiles,
+    pack->samples[0] = (PackedSample){id, m.rows, m.tiles};
+    if (load_sample(d, id, 0, *pack, err)) return true;
+    pack_free(pack);
+    return fail_within(err, "%s", dataset_place(d, id).text);
+}

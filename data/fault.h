@@ -1,0 +1,29 @@
+/* Why a record cannot be trained on. Reports group the bad ones by cause. */
+#pragma once
+#include "base/error.h"
+
+typedef enum {
+    CAUSE_NONE,
+    CAUSE_SYNTAX,
+    CAUSE_FORM,
+    CAUSE_NO_VISION,
+    CAUSE_URL,
+    CAUSE_MISSING,
+    CAUSE_UNREADABLE,
+    CAUSE_VIDEO_FILE,
+    CAUSE_SLOTS,
+    CAUSE_VOCABULARY,
+    CAUSE_NO_LABEL,
+    CAUSE_TOO_LONG,
+    CAUSE_TOO_MANY_TILES,
+    CAUSES
+} Cause;
+
+typedef struct {
+    Cause cause;
+    Error why;
+} Fault;
+
+/* For `return blame(fault, cause, ...)`, as with fail(). The second form is for when `why` is already set. */
+#define blame(fault, kind, ...) ((fault)->cause = (kind), fail(&(fault)->why, __VA_ARGS__))
+#define blame_as(fault, kind) ((fault)->cause = (kind), false)

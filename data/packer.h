@@ -1,0 +1,33 @@
+/* Bin packing of samples by size, and dealing by cost. Pure arithmetic: no dataset, no file. */
+#pragma once
+#include "base/batch.h"
+
+/* Samples of one size are interchangeable, so the packer sees only how many there are. */
+typedef struct {
+    int32_t rows, tiles;
+    int64_t count;
+} SizeClass;
+
+/* Lists laid end to end: list k is items[starts[k]] up to items[starts[k + 1]]. */
+typedef struct {
+    int32_t *items;
+    int64_t *starts; /* (count + 1) */
+    int64_t count;
+} Lists;
+
+void lists_free(Lists *lists);
+
+/* A list of classes for each pack, within the limit's rows, tiles and samples. The classes are sorted by tiles and
+ * then by rows, and each fits a pack alone. */
+Lists pack_classes(const SizeClass *classes, int32_t n_classes, Capacity limit, uint64_t key);
+
+typedef struct {
+    int64_t id;
+    double size, cost;
+} Card;
+
+/* Deals rounds * hands cards, reordering them so that hand h holds cards[r * hands + h] for each round r. Each round
+ * takes the largest sizes left, and gives the largest to the hand of least cost. */
+void deal(Card *cards, int64_t rounds, int64_t hands);
+/* Swaps dealt cards while that relieves the costliest hand. */
+void even_out(Card *cards, int64_t rounds, int64_t hands);

@@ -1,0 +1,28 @@
+/* One record made ready: parsed, its pictures found, templated, fitted to the length limit, and checked. The index and
+ * the loader take this same path, so they cannot disagree. */
+#pragma once
+#include "data/template.h"
+
+/* What the index keeps of a record. A bad one has only a cause, and perhaps a length and tiles. */
+typedef struct {
+    int32_t rows, length; /* after the cut, and before it */
+    int32_t labelled;
+    uint32_t tiles : 24, cause : 8;
+} Measure;
+
+typedef struct {
+    Record record;
+    Visual *visuals;
+    int n_visuals;
+    Sequence sequence; /* before the cut */
+    Measure measure;
+} Sample;
+
+/* Free it also after a failure. `dependencies` may be NULL. */
+bool sample_read(Sample *sample, const Template *template, const Source *source, const File *file, Span span,
+                 Dependencies *dependencies, Fault *fault);
+/* Writes (tiles, size, size, 3), or with NULL only checks that every picture decodes. */
+bool sample_decode(const Sample *sample, uint64_t key, uint8_t *pixels, Fault *fault);
+void sample_free(Sample *sample);
+
+Pack pack_create(const DataOptions *options, Capacity capacity); /* empty */

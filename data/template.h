@@ -1,0 +1,28 @@
+/* InternVL's chat template: turns become tokens and labels, and placeholders become image slots. */
+#pragma once
+#include "data/visual.h"
+
+typedef struct {
+    const DataOptions *options;
+    const Tokenizer *tokenizer;
+    int32_t image_start, image_slot, image_end; /* -1 where the tokenizer lacks them */
+    Tokens default_system;                      /* the whole turn; none for a model with no vision part */
+    Tokens answer_header;
+} Template;
+
+Template template_create(const DataOptions *options, const Tokenizer *tokenizer);
+void template_free(Template *template);
+bool template_takes_images(const Template *template);
+
+/* Puts the placeholders that the record lacks before its first question. */
+bool template_add_placeholders(Record *record, Fault *fault);
+
+typedef struct {
+    Tokens tokens, labels;
+    int64_t tiles, images_end; /* the second: the row after the last image */
+} Sequence;
+
+/* `visuals` are the record's images and then its videos; this sets their first_tile. Overwrites *sequence. */
+void template_apply(const Template *template, const Record *record, Visual *visuals, Sequence *sequence);
+/* Adds the start of an answer, for the model to continue. */
+void template_open_answer(const Template *template, Sequence *sequence);

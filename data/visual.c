@@ -1,0 +1,188 @@
+/* A picture is a file or base64 text. A video is a folder of frames or a GIF. */
+#include "data/visual.h"
+
+#include <ctype.h>
+#include <stdlib.h>
+#include <strings.h>
+
+#include "base/number.h"
+#include "base/random.h"
+
+static const char BASE64_DIGITS[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/-_= \r\n";
+
+/* A data URI's payload, or bare base64 that starts as a known format does. NULL for a path. */
+static const char *base64_in(const char *name) {
+    static const char *const starts[] = {"/9j/", "iVBORw0KGgo", "UklGR", "R0lGOD", "Qk"};
+    enum { SHORTEST_PICTURE = 32 };
+    const char *payload = starts_with(name, "data:") ? strstr(name, ";base64,") : NULL;
+    if (payload) return payload + strlen(";base64,");
+    size_t size = strspn(name, BASE64_DIGITS);
+    for (int i = 0; i < COUNT_OF(starts) && !name[size] && size > SHORTEST_PICTURE; i++)
+        if (starts_with(name, starts[i])) return name;
+    return NULL;
+}
+
+static void decode_base64(const char *text, Text *bytes) {
+    int8_t values[256];
+    memset(values, -1, sizeof values);
+    for (int i = 0; i < 66; i++) values[(uint8_t)BASE64_DIGITS[i]] = i < 64 ? i : i - 2; /* -_ stand for +/ */
+    char *out = text_extend(bytes, strlen(text));
+    for (uint32_t bits = 0, held = 0; *text; text++) {
+        if (values[(uint8_t)*text] < 0) continue;
+        bits = bits << 6 | values[(uint8_t)*text], held += 6;
+        if (held >= 8) held -= 8, *out++ = (char)(bits >> held);
+    }
+    bytes->size = out - bytes->data;
+}
+
+static bool unreadable(const char *path, Fault *fault) {
+    error_prefix(&fault->why, "image %s", path ? escaped(path).text : "in base64");
+    return blame_as(fault, CAUSE_UNREADABLE);
+}
+
+/* A NULL path means the embedded bytes. */
+static bool read_header(Visual *v, const char *path, ImageHeader *header, Fault *fault) {
+    File file = {0};
+    if (path && !file_open(&file, path, &fault->why)) return blame_as(fault, CAUSE_UNREADABLE);
+    bool ok = image_header(path ? &file : NULL, &v->embedded, header, &fault->why);
+    file_close(&file);
+    if (!ok) return unreadable(path, fault);
+    v->size = image_size(*header, v->options->stored_pixels);
+    int64_t side = max64(v->size.width, v->size.height);
+    return !v->options->pad2square || side * side <= MAX_IMAGE_PIXELS ||
+           blame(fault, CAUSE_UNREADABLE, "--pad2square would take an image over the limit of %d pixels",
+                 MAX_IMAGE_PIXELS);
+}
+
+static bool read_frames(const Visual *v, const char *path, FrameVisitor *visit, void *context, Fault *fault) {
+    Text content = {0};
+    bool read =
+        !path || file_read_all(path, MAX_IMAGE_BYTES, &content, &fault->why) || blame_as(fault, CAUSE_UNREADABLE);
+    bool ok =
+        read && (image_decode(path ? &content : &v->embedded, v->options->stored_pixels, visit, context, &fault->why) ||
+                 unreadable(path, fault));
+    free(content.data);
+    return ok;
+}
+
+static bool is_frame(const char *name) {
+    static const char *const endings[] = {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif"};
+    const char *ending = strrchr(name, '.');
+    for (int i = 0; i < COUNT_OF(endings) && ending && name[0] != '.'; i++)
+        if (strcasecmp(ending, endings[i]) == 0) return true;
+    return false;
+}
+
+static long long last_number(const char *name) {
+    const char *at = strrchr(name, '.');
+    while (at > name && !isdigit((uint8_t)at[-1])) at--;
+    while (at > name && isdigit((uint8_t)at[-1])) at--;
+    return strtoll(at, NULL, 10);
+}
+
+static int by_number(const void *left, const void *right) {
+    const char *a = *(char *const *)left, *b = *(char *const *)right;
+    return last_number(a) == last_number(b) ? strcmp(a, b) : last_number(a) < last_number(b) ? -1 : 1;
+}
+
+static bool open_folder(Visual *v, Dependencies *dependencies, Fault *fault) {
+    Listing *frames = &v->frames;
+    if (!folder_list(v->path, frames, &fault->why)) return blame_as(fault, CAUSE_UNREADABLE);
+    for (int i = 0; i < frames->count; i++)
+        if (!is_frame(frames->names[i])) free(frames->names[i]), frames->names[i--] = frames->names[--frames->count];
+    if (frames->count == 0) return blame(fault, CAUSE_MISSING, "the folder %s holds no frames", escaped(v->path).text);
+    qsort(frames->names, frames->count, sizeof *frames->names, by_number);
+    v->n_frames = frames->count;
+    Path path; /* a video may have thousands of frames, so only --decode looks past the first */
+    for (int i = v->options->decode ? frames->count - 1 : 0; i >= 0; i--)
+        find_file(&(Strings){&v->path, 1}, frames->names[i], &path, dependencies);
+    ImageHeader header;
+    return read_header(v, path.text, &header, fault);
+}
+
+static bool count_frame(void *count, const Image *frame) { return (void)frame, ++*(int64_t *)count; }
+
+static bool open_video(Visual *v, Dependencies *dependencies, Fault *fault) {
+    if (v->path && path_is_folder(v->path)) return open_folder(v, dependencies, fault);
+    ImageHeader header;
+    if (read_header(v, v->path, &header, fault) && header.format == FORMAT_GIF)
+        return read_frames(v, v->path, count_frame, &v->n_frames, fault);
+    Label name = escaped(v->path ? v->path : "VIDEO");
+    return blame(fault, CAUSE_VIDEO_FILE,
+                 "a video must be a folder of frames or a GIF; run: mkdir '%s.frames' && ffmpeg -i '%s' -vf fps=2 -q:v "
+                 "2 '%s.frames/frame_%%d.jpg'",
+                 name.text, name.text, name.text);
+}
+
+static bool locate(Visual *v, const char *name, Dependencies *dependencies, Fault *fault) {
+    const char *base64 = base64_in(name);
+    if (base64) return decode_base64(base64, &v->embedded), true;
+    if (starts_with(name, "file://")) name += strlen("file://");
+    Path path;
+    if (find_file(&v->source->folders, name, &path, dependencies))
+        return v->path = format_string("%s", path.text), true;
+    if (strstr(path.text, "://"))
+        return blame(fault, CAUSE_URL, "%s is a URL, and URLs are never fetched",
+                     escaped(strstr(name, "://") ? name : path.text).text);
+    return blame(fault, CAUSE_MISSING, "%s does not exist", escaped(path.text).text);
+}
+
+bool visual_open(Visual *v, const char *name, Dependencies *dependencies, Fault *fault) {
+    ImageHeader header;
+    return locate(v, name, dependencies, fault) &&
+           (v->kind == VISUAL_VIDEO ? open_video(v, dependencies, fault) : read_header(v, v->path, &header, fault));
+}
+
+void visual_close(Visual *v) {
+    free(v->path);
+    free(v->embedded.data);
+    listing_free(&v->frames);
+}
+
+void visual_divide(Visual *v, int64_t most) {
+    most = min64(most, v->most_tiles);
+    v->grid = v->kind == VISUAL_VIDEO ? (Size){1, 1} : choose_grid(v->options, v->size, most);
+    v->tiles = v->kind == VISUAL_VIDEO ? most : count_tiles(v->options, v->grid);
+}
+
+typedef struct {
+    const Visual *visual;
+    uint64_t key;
+    uint8_t *out;
+    int64_t frame, done; /* the frame about to be shown, and the tiles written */
+} Cutter;
+
+/* A video is divided into equal stretches, one for each tile, and a frame is drawn from each. */
+static int64_t next_wanted_frame(const Cutter *c) {
+    const Visual *v = c->visual;
+    if (!c->out || v->kind == VISUAL_IMAGE) return c->frame;
+    int64_t first = c->done * v->n_frames / v->tiles, end = (c->done + 1) * v->n_frames / v->tiles;
+    return first + random_below(random_key(c->key, DRAW_FRAMES), c->done, end - first);
+}
+
+static bool cut_frame(void *context, const Image *frame) {
+    Cutter *c = context;
+    const Visual *v = c->visual;
+    if (c->out && c->frame == next_wanted_frame(c)) {
+        bool pad = v->options->pad2square && !v->options->dynamic_image_size && !v->source->augment;
+        cut_tiles(v->options, frame, v->grid, pad, c->out + c->done * tile_bytes(v->options));
+        c->done += count_tiles(v->options, v->grid);
+    }
+    c->frame++;
+    return v->kind == VISUAL_VIDEO && v->frames.count == 0 && c->done < v->tiles;
+}
+
+bool visual_decode(const Visual *v, uint64_t key, uint8_t *out, Fault *fault) {
+    enum { LOWEST_QUALITY = 75, QUALITIES = 26 };
+    Cutter c = {v, key, out, 0, 0};
+    if (v->frames.count == 0 && !read_frames(v, v->path, cut_frame, &c, fault)) return false;
+    while (c.frame < v->frames.count && c.done < v->tiles) {
+        c.frame = next_wanted_frame(&c);
+        if (!read_frames(v, path_join(v->path, v->frames.names[c.frame]).text, cut_frame, &c, fault)) return false;
+    }
+    Size tile = {v->options->force_image_size, v->options->force_image_size};
+    for (int64_t i = 0; v->source->augment && i < c.done; i++)
+        image_degrade(out + i * tile_bytes(v->options), tile,
+                      LOWEST_QUALITY + random_below(random_key(key, DRAW_AUGMENT), i, QUALITIES));
+    return !out || c.done == v->tiles || blame(fault, CAUSE_UNREADABLE, "a video changed while in use");
+}

@@ -1,0 +1,28 @@
+/* One picture or video of a record: found and measured from its header, and later decoded into tiles. */
+#pragma once
+#include "data/record.h"
+#include "data/source.h"
+#include "data/tiles.h"
+
+typedef struct {
+    const DataOptions *options;
+    const Source *source;
+    VisualKind kind;
+    char *path;     /* NULL when the record itself holds it, */
+    Text embedded;  /* here */
+    Listing frames; /* if the path is a folder */
+    Size size;      /* as it will be decoded */
+    int64_t n_frames;
+
+    int64_t most_tiles; /* without the thumbnail; a video has one a frame */
+    Size grid;
+    int64_t tiles, first_tile; /* the second: among those of its sample */
+} Visual;
+
+/* The first three fields are already set. Close it also after a failure. */
+bool visual_open(Visual *visual, const char *name, Dependencies *dependencies, Fault *fault);
+void visual_close(Visual *visual);
+/* Sets grid and tiles, within the lesser of `most` and most_tiles. */
+void visual_divide(Visual *visual, int64_t most);
+/* Writes its tiles, or with `out` NULL only checks that every frame decodes. `key` draws frames and augmentation. */
+bool visual_decode(const Visual *visual, uint64_t key, uint8_t *out, Fault *fault);
