@@ -3,6 +3,9 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
+
+#include "base/progress.h"
 
 void error_set(Error *err, const char *format, ...) {
     Error message; /* an argument may point into err */
@@ -23,6 +26,7 @@ void error_prefix(Error *err, const char *format, ...) {
 }
 
 int error_report(const Error *err, int status) {
-    fprintf(stderr, "lockstep: %s\n", err->text);
+    const char *erase = terminal_columns(STDERR_FILENO) ? "\r\033[K" : ""; /* a progress line may be showing */
+    fprintf(stderr, "%slockstep: %s\n", erase, err->text);
     return status;
 }

@@ -87,6 +87,22 @@ bool file_write_at(const File *file, const void *bytes, int64_t size, int64_t of
     return true;
 }
 
+bool file_continue(File *file, const char *path, int64_t kept, Error *err) {
+    *file = (File){0};
+    int flags = O_WRONLY | O_CREAT | O_NONBLOCK | O_CLOEXEC;
+    if (!CHANGE("create", path, (file->descriptor = open(path, flags, 0666)) >= 0, err)) return false;
+    file->path = format_string("%s", path);
+    bool ok = kept < 0 || CHANGE("cut", path, ftruncate(file->descriptor, kept) == 0, err);
+    file->size = lseek(file->descriptor, 0, SEEK_END);
+    return ok;
+}
+
+bool file_append(File *file, const void *bytes, int64_t size, Error *err) {
+    if (!file_write_at(file, bytes, size, file->size, err)) return false;
+    file->size += size;
+    return true;
+}
+
 bool file_sync(const File *file, Error *err) {
     /* One fsync of gigabytes would look like a stall, so first flush block by block, with a tick for each. */
     int64_t size = lseek(file->descriptor, 0, SEEK_END);

@@ -17,6 +17,10 @@ bool file_open(File *file, const char *path, Error *err);
 bool file_create(File *file, const char *path, Error *err); /* empties an existing file */
 bool file_read_at(const File *file, void *bytes, int64_t size, int64_t offset, Error *err); /* all of it, or fails */
 bool file_write_at(const File *file, const void *bytes, int64_t size, int64_t offset, Error *err);
+/* For logs: opens or creates a file, and cuts it to `kept` bytes unless that is negative. file_append adds to its size.
+ */
+bool file_continue(File *file, const char *path, int64_t kept, Error *err);
+bool file_append(File *file, const void *bytes, int64_t size, Error *err);
 bool file_sync(const File *file, Error *err);
 void file_close(File *file); /* does nothing to a closed file */
 

@@ -1,8 +1,12 @@
 #include "base/progress.h"
 
+#include <fcntl.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <sys/ioctl.h>
+#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -67,6 +71,20 @@ Label progress_oldest_load(void) {
     return place;
 }
 
+int terminal_columns(int descriptor) {
+    /* A launcher relays its ranks' output through pipes and terminals of its own, so there its output is what counts.
+     */
+    bool launched = getenv("OMPI_COMM_WORLD_RANK") || getenv("PMI_RANK") || getenv("PMIX_RANK");
+    Label path = label("/proc/%d/fd/%d", (int)getppid(), descriptor);
+    struct stat status;
+    if (launched && (stat(path.text, &status) != 0 || !S_ISCHR(status.st_mode))) return 0;
+    int terminal = launched ? open(path.text, O_WRONLY | O_NOCTTY | O_NONBLOCK | O_CLOEXEC) : descriptor;
+    struct winsize size;
+    int columns = ioctl(terminal, TIOCGWINSZ, &size) != 0 ? 0 : size.ws_col ? size.ws_col : 80;
+    if (launched && terminal >= 0) close(terminal);
+    return columns;
+}
+
 void progress_enable_display(void) { display.enabled = true; }
 
 void progress_show(const char *what, int64_t done, int64_t total) {
@@ -75,7 +93,7 @@ void progress_show(const char *what, int64_t done, int64_t total) {
     bool finished = done >= total;
     pthread_mutex_lock(&lock);
     if (!display.started) display.started = now, display.next = now + 1;
-    bool due = finished ? display.shown : now >= display.next, terminal = due && isatty(STDERR_FILENO);
+    bool due = finished ? display.shown : now >= display.next, terminal = due && terminal_columns(STDERR_FILENO);
     if (due) display.shown = true, display.next = now + (terminal ? 0.2 : 30);
     if (finished) display.started = 0, display.shown = false;
     pthread_mutex_unlock(&lock);

@@ -18,6 +18,9 @@ void progress_intercept(void (*hook)(void));
 /* "file:line" of the sample that has been loading longest, or "". */
 Label progress_oldest_load(void);
 
+/* The width of the terminal that standard output (1) or error (2) ends up on, or 0 if it is a file or a pipe. */
+int terminal_columns(int descriptor);
+
 /* Shows "what: done of total" on standard error for work that has lasted a second: redrawn in place on a terminal,
  * a line every 30 s elsewhere. done == total ends it. Silent until progress_enable_display() was called. */
 void progress_show(const char *what, int64_t done, int64_t total);
