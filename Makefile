@@ -1,34 +1,51 @@
 # make            builds build/lockstep and build/train        make setup   installs the packages that it needs
 # make test       runs the tests                               make demo    trains a small model on 2 ranks
+# make install    copies the program under PREFIX              make lint    runs the linters, after make setup-lint
 # Options: MPI=0 (one rank, no MPI), CUDA=0 (no toolkit), SANITIZE=1 (ASan and UBSan), WERROR=1, BUILD=folder
 
 BUILD ?= build
 MPI ?= 1
+MPI_MODULE ?= mpi-c
 CUDA ?= $(if $(shell command -v nvcc),1,0)
 CFLAGS ?= -O3 -g
+FOLDERS = $(wildcard base data dist kernels model train configs demo bench docs scripts tests .ci)
 
 # Expanded by the shell in each recipe, not by make, so that `make setup test` sees what setup has just installed.
 LIBRARIES = openblas jansson libxxhash libutf8proc libpcre2-8 libjpeg libpng libwebp libwebpdemux \
-            $(if $(filter 1,$(MPI)),mpi-c)
+            $(if $(filter 1,$(MPI)),$(MPI_MODULE))
 LIBRARY_CFLAGS = $$(pkg-config --cflags $(LIBRARIES) | sed 's/-I/-isystem /g')
 LIBRARY_LIBS = $$(pkg-config --libs $(LIBRARIES)) -lgif -lm -ldl
 
 # Contraction is off because resizing must match Pillow's arithmetic; kernels ask for it where they want it.
 BASE_FLAGS = -std=c11 -D_GNU_SOURCE -I. -fopenmp -pthread -ffp-contract=off -Wall -Wextra
 SANITIZERS = $(if $(filter 1,$(SANITIZE)),-fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all -O1)
-ALL_CFLAGS = $(BASE_FLAGS) $(CFLAGS) $(SANITIZERS) $(if $(filter 1,$(WERROR)),-Werror)
+ALL_CFLAGS = $(BASE_FLAGS) $(CPPFLAGS) $(CFLAGS) $(SANITIZERS) $(if $(filter 1,$(WERROR)),-Werror)
 
 UNUSED_TRANSPORT = dist/transport_$(if $(filter 1,$(MPI)),single,mpi).c
 SOURCES = $(filter-out train/main.c dist/transport_nccl.c $(UNUSED_TRANSPORT), \
             $(wildcard base/*.c data/*.c dist/*.c kernels/*.c kernels/cpu/*.c model/*.c train/*.c train/*/*.c))
 OBJECTS = $(SOURCES:%.c=$(BUILD)/objects/%.o)
 
-.PHONY: all clean
+.PHONY: all setup clean FORCE
 .SECONDARY:
 .DELETE_ON_ERROR:
 all: $(BUILD)/lockstep $(BUILD)/train
 
-$(BUILD)/objects/%.o: %.c
+PACKAGES = CC='$(CC)' CPPFLAGS='$(CPPFLAGS)' MPI_MODULE='$(MPI_MODULE)' scripts/packages
+setup:
+	@$(PACKAGES) install build test $(if $(filter 1,$(MPI)),mpi run)
+
+# A recipe that writes its argument to the target only if that differs, so that what depends on it is rebuilt only then.
+quoted = '$(subst ','\'',$(1))'
+remember = mkdir -p $(@D) && { printf '%s\n' $(quoted) | cmp -s - $@ || { [ -e $@ ] && old= || old=-t200001010000; printf '%s\n' $(quoted) >$@; touch $$old $@; }; }
+
+# Every object depends on this. It waits for `setup` if that was asked for too, and names any package that is missing.
+SETTINGS = $(BUILD)/settings
+$(SETTINGS): FORCE $(filter setup setup-lint,$(MAKECMDGOALS))
+	@$(PACKAGES) check build $(if $(filter 1,$(MPI)),mpi) $(if $(filter test,$(MAKECMDGOALS)),test)
+	@$(call remember,$(CC) $(CPPFLAGS) $(CFLAGS) $(SANITIZERS) $(LDFLAGS) $(LIBRARIES))
+
+$(BUILD)/objects/%.o: %.c $(SETTINGS)
 	@mkdir -p $(@D)
 	@echo "cc $<"
 	@$(CC) $(ALL_CFLAGS) $(LIBRARY_CFLAGS) -MMD -MP -c $< -o $@
@@ -49,5 +66,5 @@ $(BUILD)/train: $(BUILD)/lockstep
 clean:
 	rm -rf $(BUILD)
 
-include $(wildcard */*.mk */*/*.mk)
+include $(wildcard $(FOLDERS:=/*.mk) $(FOLDERS:=/*/*.mk))
 -include $(shell find $(BUILD)/objects -name '*.d' 2>/dev/null)

@@ -23,14 +23,17 @@ CUDA_KERNEL_OBJECTS = $(CUDA_SOURCES:%.cu=$(BUILD)/objects/cuda/%.o)
 
 all: $(CUDA_OBJECT)
 
+$(BUILD)/cuda-settings: FORCE | $(SETTINGS)
+	@$(call remember,$(NVCC) $(CUDA_ARCHS) $(CUDA_INCLUDES))
+
 # What ptxas says of each kernel is kept for `make spills`, and the rest is shown.
-$(BUILD)/objects/cuda/%.o: %.cu
+$(BUILD)/objects/cuda/%.o: %.cu $(BUILD)/cuda-settings
 	@mkdir -p $(@D)
 	@echo "nvcc $<"
 	@$(NVCC) $(NVCC_FLAGS) -MMD -MP -c $< -o $@ 2>$(@:.o=.log); status=$$?; \
 	    grep -v '^ptxas info\|bytes stack frame' $(@:.o=.log) >&2; exit $$status
 
-$(BUILD)/objects/cuda/%.o: %.c
+$(BUILD)/objects/cuda/%.o: %.c $(SETTINGS)
 	@mkdir -p $(@D)
 	@$(CC) $(filter-out -fopenmp $(SANITIZERS),$(ALL_CFLAGS)) $(CUDA_INCLUDES) -fPIC -ffunction-sections \
 	    $(if $(filter base/%,$<),-fvisibility=hidden) -MMD -MP -c $< -o $@

@@ -14,17 +14,17 @@ sim: $(BUILD)/sim/lockstep
 TEST_PROGRAMS += $(SIM_TESTS)
 test: sim $(SIM_TESTS)
 
-$(BUILD)/objects/sim/%.o: %.cu
+$(BUILD)/objects/sim/%.o: %.cu $(SETTINGS)
 	@mkdir -p $(@D)
 	@echo "simulate $<"
 	@$(CXX) $(SIM_FLAGS) -x c++ -include tests/sim/device.h -MMD -MP -c $< -o $@
 
-$(BUILD)/objects/sim/%.o: %.cpp
+$(BUILD)/objects/sim/%.o: %.cpp $(SETTINGS)
 	@mkdir -p $(@D)
 	@echo "c++ $<"
 	@$(CXX) $(SIM_FLAGS) -MMD -MP -c $< -o $@
 
-$(BUILD)/objects/sim/%.o: %.c
+$(BUILD)/objects/sim/%.o: %.c $(SETTINGS)
 	@mkdir -p $(@D)
 	@$(CC) $(ALL_CFLAGS) $(CUDA_INCLUDES) -MMD -MP -c $< -o $@
 

@@ -1,0 +1,28 @@
+#!/bin/bash
+# sbatch configs/slurm.sh configs/internvl3_5-30b-a3b.json --meta_path my/meta.json --output_dir out
+#
+# Ten minutes before the time limit Slurm signals this script. The job then saves at the end of its step and stops, and
+# the script queues it again. A requeued job resumes from its newest checkpoint, even with --overwrite_output_dir True.
+# Those ten minutes must cover a step and a save; raise the number after the @ if they do not.
+#SBATCH --job-name=lockstep
+#SBATCH --nodes=1
+#SBATCH --ntasks-per-node=8
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=12
+#SBATCH --time=24:00:00
+#SBATCH --signal=B:USR1@600
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+export OMP_NUM_THREADS=${SLURM_CPUS_PER_TASK:-1}
+mpirun -np "$SLURM_NTASKS" --bind-to none "${LOCKSTEP:-lockstep}" train "$@" &
+launcher=$!
+
+# mpirun passes SIGUSR1 on to the ranks. A signal also ends `wait` early, so wait until the launcher is gone.
+trap 'out_of_time=1; kill -USR1 "$launcher"' USR1
+while kill -0 "$launcher" 2>/dev/null; do wait "$launcher"; done
+wait "$launcher"
+status=$?
+
+if [[ -n ${out_of_time:-} && $status -eq 0 ]]; then scontrol requeue "$SLURM_JOB_ID"; fi
+exit "$status"
