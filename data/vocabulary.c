@@ -40,7 +40,7 @@ static bool read_entries(Vocabulary *v, json_t *entries, Error *err) {
     json_object_foreach(entries, entry, number) {
         int32_t id = id_from(number), c;
         bytes.size = 0;
-        for (int64_t n; (n = utf8proc_iterate((const uint8_t *)entry, -1, &c)) > 0 && c; entry += n)
+        for (int64_t at = 0, n; (n = utf8proc_iterate((const uint8_t *)entry + at, -1, &c)) > 0 && c; at += n)
             *text_extend(&bytes, 1) = (char)byte_written_as(c);
         if (id >= 0) set_spelling(v, id, bytes.data, bytes.size);
         if (bytes.size == 1) v->byte_ids[(uint8_t)bytes.data[0]] = id;
