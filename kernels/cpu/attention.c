@@ -1,11 +1,12 @@
-/* Attention by blocks of queries and keys, with a running softmax. log_sums are natural logarithms. */
+/* Attention by blocks, with a running softmax. A block of scores has a row for each key and a column for each query, so
+ * the softmax runs down the columns and a vector serves several queries. log_sums are natural logarithms. */
 #include "base/progress.h"
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/vector.h"
 
 enum {
-    QUERIES = 96, /* in a block */
-    KEYS = 384,   /* in a block */
+    QUERIES = 32, /* in a block */
+    KEYS = 192,   /* in a block */
     SPAN = 1152,  /* positions that one backward task owns; a multiple of both */
 };
 
@@ -20,47 +21,72 @@ static Range range_from(int64_t start, int64_t first, int64_t most, int64_t end)
 }
 
 static Matrix head_of(const Attention *a, const void *tensor, int64_t stride, int64_t head, Range r) {
-    return part_of((Matrix){a->type, tensor, .stride = stride}, r.start + r.first, r.count, head * a->head_dim,
-                   a->head_dim);
+    Matrix whole = {a->type, tensor, .stride = stride};
+    return part_of(whole, r.start + r.first, r.count, head * a->head_dim, a->head_dim);
 }
 
 static float score_scale(const Attention *a) { return (float)(1 / sqrt((double)a->head_dim)); }
 
-/* Hides the keys that come after a query. Returns how many scores are worth working on, in whole vectors. */
-static int64_t mask(const Attention *a, float *scores, int64_t query, Range keys) {
-    int64_t seen = a->causal ? min64(keys.count, query + 1 - keys.first) : keys.count, padded = round_up(seen, LANES);
-    for (int64_t j = seen; j < padded; j++) scores[j] = -INFINITY;
-    if (padded < keys.count) set_to(scores + padded, 0, keys.count - padded);
-    return padded;
+static Matrix zeros(int64_t rows, int64_t columns) {
+    Matrix m = scratch_matrix(rows, columns);
+    set_to(row_of(m, 0), 0, rows * m.stride);
+    return m;
 }
 
-/* Softmax over the keys so far: out is still to be divided by sum. */
+/* factor * mᵀ, padded with zeros. */
+static Matrix transposed(Matrix m, float factor) {
+    Matrix t = zeros(m.columns, m.rows);
+    for (int64_t r = 0; r < t.rows; r++) EACH(c, t.columns) row_of(t, r)[c] = factor * row_of(m, c)[r];
+    return t;
+}
+
+/* A copy in scratch, padded with zeros. */
+static Matrix gathered(Matrix m) {
+    Matrix copy = zeros(m.rows, m.columns);
+    store_matrix(copy, load_matrix(m));
+    return copy;
+}
+
+/* (keys, queries), from the scaled and transposed queries. */
+static Matrix scores_of(const Attention *a, Matrix k, Matrix q_columns, Range keys, Range queries) {
+    Matrix scores = scratch_matrix(keys.count, queries.count);
+    multiply_small(scores, A_B, k, q_columns, false);
+    for (int64_t j = max64(0, queries.first + 1 - keys.first); a->causal && j < keys.count; j++)
+        set_to(row_of(scores, j), -INFINITY, keys.first + j - queries.first);
+    return scores;
+}
+
+/* The softmax over the keys so far. */
 typedef struct {
-    Matrix out;
+    Matrix out; /* (head_dim, queries), still to be divided by sum */
     float peak[QUERIES], sum[QUERIES];
 } Running;
 
-static void attend_to_block(const Attention *a, Running *running, Matrix q, int64_t kv_head, Range queries,
-                            Range keys) {
-    int64_t mark = scratch_mark();
-    Matrix p = scratch_matrix(queries.count, keys.count);
-    multiply(p, A_BT, q, load_matrix(head_of(a, a->k, a->qk_stride, kv_head, keys)), score_scale(a), false);
-    for (int64_t i = 0; i < queries.count; i++) {
-        float *scores = row_of(p, i);
-        int64_t count = mask(a, scores, queries.first + i, keys);
-        float peak = largest(scores, count), kept = 0;
-        if (keys.first > 0) {
-            peak = larger(peak, running->peak[i]);
-            float shrink = exponential(running->peak[i] - peak);
-            scale_by(row_of(running->out, i), shrink, a->head_dim);
-            kept = running->sum[i] * shrink;
-        }
-        running->peak[i] = peak;
-        running->sum[i] = kept + exponentials(scores, scores, peak, count);
+/* Turns a strip of scores into exponentials, and brings what is running to their peak. */
+static void advance_softmax(Running *running, Matrix scores, int64_t first) {
+    float peak[STRIP], shrink[STRIP], sum[STRIP] = {0};
+    EACH(i, STRIP) peak[i] = running->peak[first + i];
+    for (int64_t j = 0; j < scores.rows; j++) EACH(i, STRIP) peak[i] = larger(row_of(scores, j)[first + i], peak[i]);
+    for (int64_t j = 0; j < scores.rows; j++) {
+        float *row = row_of(scores, j) + first;
+        EACH(i, STRIP) sum[i] += row[i] = exponential(row[i] - peak[i]);
     }
-    multiply(running->out, A_B, p, load_matrix(head_of(a, a->v, a->v_stride, kv_head, keys)), 1, keys.first > 0);
+    EACH(i, STRIP) {
+        shrink[i] = exponential(running->peak[first + i] - peak[i]);
+        running->peak[first + i] = peak[i];
+        running->sum[first + i] = fmaf(running->sum[first + i], shrink[i], sum[i]);
+    }
+    Matrix out = running->out;
+    for (int64_t c = 0; c < out.rows; c++) EACH(i, STRIP) row_of(out, c)[first + i] *= shrink[i];
+}
+
+static void attend_to_keys(const Attention *a, Running *running, Matrix q_columns, int64_t kv_head, Range keys,
+                           Range queries) {
+    int64_t mark = scratch_mark();
+    Matrix p = scores_of(a, load_matrix(head_of(a, a->k, a->qk_stride, kv_head, keys)), q_columns, keys, queries);
+    for (int64_t first = 0; first < queries.count; first += STRIP) advance_softmax(running, p, first);
+    multiply_small(running->out, AT_B, load_matrix(head_of(a, a->v, a->v_stride, kv_head, keys)), p, true);
     scratch_release(mark);
-    progress_tick();
 }
 
 /* One block of one head's queries. The last blocks see most keys, so they go first. */
@@ -71,16 +97,18 @@ static void attend(const void *arguments, int64_t index) {
     int64_t start = a->starts[sequence], length = a->starts[sequence + 1] - start;
     Range queries = range_from(start, block * QUERIES, QUERIES, length);
     if (queries.count <= 0) return;
-    Matrix q = load_matrix(head_of(a, a->q, a->qk_stride, head, queries));
-    Running running = {.out = scratch_matrix(queries.count, a->head_dim)};
-    int64_t end = a->causal ? queries.first + queries.count : length;
+    Matrix q_columns = transposed(load_matrix(head_of(a, a->q, a->qk_stride, head, queries)), score_scale(a));
+    Running running = {.out = zeros(a->head_dim, queries.count)};
+    set_to(running.peak, -INFINITY, QUERIES);
+    int64_t end = a->causal ? queries.first + queries.count : length, kv_head = head / (a->heads / a->kv_heads);
     for (int64_t key = 0; key < end; key += KEYS)
-        attend_to_block(a, &running, q, head / (a->heads / a->kv_heads), queries, range_from(start, key, KEYS, end));
+        attend_to_keys(a, &running, q_columns, kv_head, range_from(start, key, KEYS, end), queries);
+    Matrix out = transposed(running.out, 1);
     for (int64_t i = 0; i < queries.count; i++) {
-        scale_by(row_of(running.out, i), 1 / running.sum[i], a->head_dim);
+        scale_by(row_of(out, i), 1 / running.sum[i], a->head_dim);
         a->log_sums[head * a->rows + start + queries.first + i] = running.peak[i] + logf(running.sum[i]);
     }
-    store_matrix(head_of(a, a->out, a->heads * a->head_dim, head, queries), running.out);
+    store_matrix(head_of(a, a->out, a->heads * a->head_dim, head, queries), out);
 }
 
 KERNEL(attention, Attention) {
@@ -98,55 +126,61 @@ typedef struct {
 
 typedef struct {
     Range range;
-    Matrix q, d_out, d_q;
-    const float *log_sums;
-    float mean_gradient[QUERIES]; /* of a query's probabilities, weighted by them: d_out · out */
+    Matrix q, d_out;                              /* (queries, head_dim) */
+    Matrix q_columns, d_out_columns, d_q_columns; /* (head_dim, queries) */
+    float log_sum[QUERIES];
+    float mean[QUERIES]; /* of the gradients of a query's probabilities, weighted by them: d_out · out */
 } Queries;
 
 static bool owns(const Span *span, Range r) { return r.first / SPAN == span->owned.first / SPAN; }
 
 static void backward_block(const Attention *a, const Span *span, const Queries *queries, Range keys) {
-    int64_t mark = scratch_mark(), rows = queries->range.count;
+    int64_t mark = scratch_mark();
     Matrix k = load_matrix(head_of(a, a->k, a->qk_stride, span->kv_head, keys));
-    Matrix p = scratch_matrix(rows, keys.count), d_scores = scratch_matrix(rows, keys.count);
-    multiply(p, A_BT, queries->q, k, score_scale(a), false);
-    multiply(d_scores, A_BT, queries->d_out, load_matrix(head_of(a, a->v, a->v_stride, span->kv_head, keys)), 1, false);
-    for (int64_t i = 0; i < rows; i++) {
-        float *scores = row_of(p, i), *d = row_of(d_scores, i);
-        float log_sum = queries->log_sums[i], mean = queries->mean_gradient[i];
-        int64_t count = mask(a, scores, queries->range.first + i, keys);
-        EACH(j, count) {
-            scores[j] = exponential(scores[j] - log_sum);
-            d[j] = scores[j] * (d[j] - mean);
+    Matrix v = load_matrix(head_of(a, a->v, a->v_stride, span->kv_head, keys));
+    Matrix p = scores_of(a, k, queries->q_columns, keys, queries->range), d_scores = scratch_matrix(p.rows, p.columns);
+    multiply_small(d_scores, A_B, v, queries->d_out_columns, false);
+    for (int64_t j = 0; j < keys.count; j++) {
+        float *row = row_of(p, j), *d = row_of(d_scores, j), scale = score_scale(a);
+        EACH(i, p.stride) {
+            row[i] = exponential(row[i] - queries->log_sum[i]);
+            d[i] = row[i] * (d[i] - queries->mean[i]) * scale;
         }
-        if (count < keys.count) set_to(d + count, 0, keys.count - count);
     }
-    if (owns(span, queries->range)) multiply(queries->d_q, A_B, d_scores, k, score_scale(a), keys.first > 0);
+    if (owns(span, queries->range)) multiply_small(queries->d_q_columns, AT_B, k, d_scores, true);
     if (owns(span, keys)) {
         int64_t row = keys.first - span->owned.first;
-        multiply(part_of(span->d_v, row, keys.count, 0, a->head_dim), AT_B, p, queries->d_out, 1, true);
-        multiply(part_of(span->d_k, row, keys.count, 0, a->head_dim), AT_B, d_scores, queries->q, score_scale(a), true);
+        multiply_small(part_of(span->d_v, row, keys.count, 0, a->head_dim), A_B, p, queries->d_out, true);
+        multiply_small(part_of(span->d_k, row, keys.count, 0, a->head_dim), A_B, d_scores, queries->q, true);
     }
     scratch_release(mark);
-    progress_tick();
+}
+
+static Queries load_queries(const Attention *a, int64_t head, Range range) {
+    int64_t width = a->heads * a->head_dim;
+    Queries queries = {.range = range, .d_q_columns = zeros(a->head_dim, range.count)};
+    queries.q = gathered(head_of(a, a->q, a->qk_stride, head, range));
+    queries.d_out = gathered(head_of(a, a->d_out, width, head, range));
+    queries.q_columns = transposed(queries.q, score_scale(a)), queries.d_out_columns = transposed(queries.d_out, 1);
+    Matrix out = load_matrix(head_of(a, a->out, width, head, range));
+    for (int64_t i = 0; i < range.count; i++) {
+        queries.log_sum[i] = a->log_sums[head * a->rows + range.start + range.first + i];
+        queries.mean[i] = dot(row_of(queries.d_out, i), row_of(out, i), a->head_dim);
+    }
+    return queries;
 }
 
 static void backward_queries(const Attention *a, const Span *span, int64_t head, Range range) {
-    int64_t mark = scratch_mark(), width = a->heads * a->head_dim;
-    Queries queries = {.range = range, .log_sums = a->log_sums + head * a->rows + range.start + range.first};
-    queries.q = load_matrix(head_of(a, a->q, a->qk_stride, head, range));
-    queries.d_out = load_matrix(head_of(a, a->d_out, width, head, range));
-    queries.d_q = scratch_matrix(range.count, a->head_dim);
-    Matrix out = load_matrix(head_of(a, a->out, width, head, range));
-    for (int64_t i = 0; i < range.count; i++)
-        queries.mean_gradient[i] = dot(row_of(queries.d_out, i), row_of(out, i), a->head_dim);
-    int64_t end = a->causal ? range.first + range.count : span->length;
+    int64_t mark = scratch_mark(), end = a->causal ? range.first + range.count : span->length;
+    Queries queries = load_queries(a, head, range);
     for (int64_t key = 0; key < end; key += KEYS) {
         Range keys = range_from(range.start, key, KEYS, end);
         if (owns(span, range) || owns(span, keys)) backward_block(a, span, &queries, keys);
     }
-    if (owns(span, range)) store_matrix(head_of(a, a->d_q, a->d_stride, head, range), queries.d_q);
+    if (owns(span, range))
+        store_matrix(head_of(a, a->d_q, a->d_stride, head, range), transposed(queries.d_q_columns, 1));
     scratch_release(mark);
+    progress_tick();
 }
 
 static void backward_span(const void *arguments, int64_t index) {
@@ -155,9 +189,7 @@ static void backward_span(const void *arguments, int64_t index) {
     Span span = {.kv_head = index / spans % a->kv_heads, .length = a->starts[sequence + 1] - start};
     span.owned = range_from(start, index % spans * SPAN, SPAN, span.length);
     if (span.owned.count <= 0) return;
-    span.d_k = scratch_matrix(span.owned.count, a->head_dim), span.d_v = scratch_matrix(span.owned.count, a->head_dim);
-    set_to(row_of(span.d_k, 0), 0, span.d_k.rows * span.d_k.stride);
-    set_to(row_of(span.d_v, 0), 0, span.d_v.rows * span.d_v.stride);
+    span.d_k = zeros(span.owned.count, a->head_dim), span.d_v = zeros(span.owned.count, a->head_dim);
     int64_t group = a->heads / a->kv_heads;
     for (int64_t head = span.kv_head * group; head < (span.kv_head + 1) * group; head++)
         for (int64_t query = a->causal ? span.owned.first : 0; query < span.length; query += QUERIES)
@@ -167,6 +199,6 @@ static void backward_span(const void *arguments, int64_t index) {
 }
 
 KERNEL(attention_backward, Attention) {
-    parallel_for(backward_span, a, a->sequences * a->kv_heads * ceil_div(a->longest, SPAN),
-                 a->longest * a->longest * 16);
+    int64_t spans = ceil_div(a->longest, SPAN);
+    parallel_for(backward_span, a, a->sequences * a->kv_heads * spans, a->longest * a->longest * 16);
 }

@@ -71,6 +71,8 @@ static inline Matrix part_of(Matrix m, int64_t row, int64_t rows, int64_t column
 
 static inline float *row_of(Matrix m, int64_t row) { return (float *)m.data + row * m.stride; } /* fp32 only */
 
+enum { STRIP = 16 }; /* a matrix in scratch has room for a whole number of strips of so many columns */
+
 Matrix scratch_matrix(int64_t rows, int64_t columns);
 Matrix load_matrix(Matrix m);
 Matrix stage_matrix(Matrix m);
@@ -81,6 +83,8 @@ typedef enum { A_B, A_BT, AT_B } Form; /* which factor is transposed */
 void blas_open(void);
 /* c = (accumulate ? c : 0) + scale * a b, in fp32 and on the calling thread. */
 void multiply(Matrix c, Form form, Matrix a, Matrix b, float scale, bool accumulate);
+/* The same for A_B and AT_B, without BLAS. It works on whole strips, so b and c must be in scratch. */
+void multiply_small(Matrix c, Form form, Matrix a, Matrix b, bool accumulate);
 
 /* Routes */
 

@@ -1,3 +1,4 @@
 # The kernels' loops vectorise only if math functions need not set errno or trap. Neither flag changes a value.
 CPU_FLAGS = -fno-math-errno -fno-trapping-math $(if $(filter x86_64%,$(shell $(CC) -dumpmachine)),-mavx2 -mfma)
 $(BUILD)/objects/kernels/cpu/%.o: BASE_FLAGS += $(CPU_FLAGS)
+$(BUILD)/objects/kernels/cpu/small_product.o: BASE_FLAGS += -ffp-contract=fast

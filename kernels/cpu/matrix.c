@@ -4,7 +4,6 @@
 #include <stdlib.h>
 
 #include "kernels/cpu/cpu.h"
-#include "kernels/cpu/vector.h"
 
 float *widen(float *to, const uint16_t *from, int64_t count) {
     for (int64_t i = 0; i < count; i++) to[i] = bf16_to_float(from[i]);
@@ -16,7 +15,7 @@ void narrow(uint16_t *to, const float *from, int64_t count) {
 }
 
 Matrix scratch_matrix(int64_t rows, int64_t columns) {
-    int64_t stride = round_up(columns, LANES);
+    int64_t stride = round_up(columns, STRIP);
     return (Matrix){TYPE_F32, scratch(rows * stride), rows, columns, stride};
 }
 
