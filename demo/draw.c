@@ -1,0 +1,136 @@
+/* Makes the demo's data here. Each picture shows one shape, of one colour, in one corner. A question asks for
+ * one of these three, and its four answers are equally likely, so a model that cannot see gets 25% right. */
+#include <math.h>
+#include <png.h>
+#include <stdlib.h>
+#include <utf8proc.h>
+
+#include "base/file.h"
+#include "base/json.h"
+#include "base/number.h"
+#include "base/random.h"
+
+enum { SIDE = 56, TRAINING_PICTURES = 8000, HELD_OUT_PICTURES = 300, BLIND_RECORDS = 2400, TEXT_EVERY = 8 };
+enum { COLOUR, SHAPE, CORNER, FEATURES };
+enum { CHOICES = 4 };
+
+static const char *const QUESTIONS[FEATURES] = {"What colour?", "What shape?", "Where is it?"};
+static const char *const ANSWERS[FEATURES][CHOICES] = {{"red", "green", "blue", "yellow"},
+                                                       {"square", "ring", "triangle", "cross"},
+                                                       {"northwest", "northeast", "southwest", "southeast"}};
+static const uint8_t COLOURS[CHOICES][3] = {{220, 50, 50}, {50, 200, 70}, {70, 110, 225}, {225, 210, 50}};
+
+static int feature_of(uint64_t key, int feature) { return (int)random_below(key, feature, CHOICES); }
+
+/* x and y run from -1 to 1 across the shape. */
+static bool covers(int shape, double x, double y) {
+    if (fmax(fabs(x), fabs(y)) > 1) return false;
+    switch (shape) {
+    case 1: return hypot(x, y) <= 1 && hypot(x, y) >= 0.6;
+    case 2: return 2 * fabs(x) <= y + 1;
+    case 3: return fmin(fabs(x), fabs(y)) <= 0.25;
+    default: return true;
+    }
+}
+
+/* Size, place and noise follow from the key too, so no two pictures are the same. */
+static bool draw(const char *path, uint64_t key, Error *err) {
+    uint8_t pixels[SIDE * SIDE * 3];
+    int corner = feature_of(key, CORNER), east = corner % 2, south = corner / 2;
+    uint64_t draws = random_key(key, FEATURES);
+    double radius = 9 + 3 * random_uniform(draws, 0);
+    double centre_x = SIDE * (0.25 + 0.5 * east) + 4 * random_uniform(draws, 1) - 2;
+    double centre_y = SIDE * (0.25 + 0.5 * south) + 4 * random_uniform(draws, 2) - 2;
+    for (int i = 0; i < COUNT_OF(pixels); i++) {
+        int x = i / 3 % SIDE, y = i / 3 / SIDE;
+        bool inside = covers(feature_of(key, SHAPE), (x + 0.5 - centre_x) / radius, (y + 0.5 - centre_y) / radius);
+        pixels[i] = (inside ? COLOURS[feature_of(key, COLOUR)][i % 3] : 20) + random_below(draws, 3 + i, 30);
+    }
+    png_image image = {.version = PNG_IMAGE_VERSION,
+                       .width = SIDE,
+                       .height = SIDE,
+                       .format = PNG_FORMAT_RGB,
+                       .flags = PNG_IMAGE_FLAG_FAST};
+    return png_image_write_to_file(&image, path, 0, pixels, 0, NULL) || fail(err, "%s: %s", path, image.message);
+}
+
+static void add_record(Text *records, const char *picture, const char *question, const char *answer) {
+    text_printf(records,
+                "{%s\"conversations\": [{\"from\": \"human\", \"value\": \"%s%s\"}, "
+                "{\"from\": \"gpt\", \"value\": \"%s\"}]}\n",
+                picture ? label("\"image\": \"%s\", ", picture).text : "", picture ? "<image>\\n" : "", question,
+                answer);
+}
+
+static bool finish_file(const char *name, Text *text, Error *err) {
+    bool ok = file_write_all(name, text->data, text->size, err);
+    free(text->data);
+    return ok;
+}
+
+/* Picture number n has the key random_key(0, n), and is asked question n % FEATURES. */
+static bool write_training_set(Error *err) {
+    Text records = {0};
+    bool ok = true;
+    for (int n = 0; ok && n < TRAINING_PICTURES; n++) {
+        Label picture = label("pictures/%d.png", n);
+        uint64_t key = random_key(0, n);
+        ok = draw(picture.text, key, err);
+        add_record(&records, picture.text, QUESTIONS[n % FEATURES],
+                   ANSWERS[n % FEATURES][feature_of(key, n % FEATURES)]);
+        int number = n / TEXT_EVERY % 9;
+        if (n % TEXT_EVERY == 0)
+            add_record(&records, NULL, label("After %d?", number).text, label("%d", number + 1).text);
+    }
+    return finish_file("train.jsonl", &records, err) && ok;
+}
+
+static bool write_held_out_set(Error *err) {
+    Text questions = {0}, answers = {0};
+    bool ok = true;
+    for (int n = TRAINING_PICTURES; ok && n < TRAINING_PICTURES + HELD_OUT_PICTURES; n++) {
+        Label picture = label("pictures/%d.png", n);
+        uint64_t key = random_key(0, n);
+        ok = draw(picture.text, key, err);
+        text_printf(&questions, "{\"image\": \"%s\", \"prompt\": \"%s\"}\n", picture.text, QUESTIONS[n % FEATURES]);
+        text_printf(&answers, "\"%s\"\n", ANSWERS[n % FEATURES][feature_of(key, n % FEATURES)]);
+    }
+    ok = finish_file("questions.jsonl", &questions, err) && ok;
+    return finish_file("answers.jsonl", &answers, err) && ok;
+}
+
+/* The same questions with answers drawn at random, from which a model learns the words and nothing about pictures. */
+static bool write_blind_set(Error *err) {
+    Text records = {0};
+    for (int n = 0; n < BLIND_RECORDS; n++)
+        add_record(&records, label("pictures/%d.png", n).text, QUESTIONS[n % FEATURES],
+                   ANSWERS[n % FEATURES][feature_of(random_key(1, n), 0)]);
+    return finish_file("blind.jsonl", &records, err);
+}
+
+/* A token for each byte, spelled as byte-level BPE does, and no merges. The template's system text is one token too,
+ * or it would be most of every sample. */
+static bool write_tokenizer(Error *err) {
+    static const char *const added[] = {"<|endoftext|>", "<|im_start|>",  "<|im_end|>",  "<img>",
+                                        "</img>",        "<IMG_CONTEXT>", DEFAULT_SYSTEM};
+    json_t *bytes = json_object(), *tokens = json_object();
+    for (int byte = 0, unprintable = 0; byte < 256; byte++) {
+        bool printable = (byte > ' ' && byte < 127) || (byte > 160 && byte != 173);
+        uint8_t spelling[5] = {0};
+        utf8proc_encode_char(printable ? byte : 256 + unprintable++, spelling);
+        json_object_set_new(bytes, (const char *)spelling, json_integer(byte));
+    }
+    for (int i = 0; i < COUNT_OF(added); i++) json_object_set_new(tokens, added[i], json_integer(256 + i));
+    bool ok = folder_create("config", err) && json_write("config/vocab.json", bytes, err) &&
+              json_write("config/added_tokens.json", tokens, err) && file_write_all("config/merges.txt", "", 0, err);
+    json_decref(bytes);
+    json_decref(tokens);
+    return ok;
+}
+
+int main(void) {
+    Error err;
+    bool ok = folder_create("pictures", &err) && write_tokenizer(&err) && write_training_set(&err) &&
+              write_held_out_set(&err) && write_blind_set(&err);
+    return ok ? 0 : error_report(&err, EXIT_JOB_FAILED);
+}
