@@ -7,8 +7,6 @@
 #include "base/memory.h"
 #include "base/number.h"
 
-#define INTERNVL_SYSTEM                                                                                                \
-    "你是书生·万象，英文名是InternVL，是由上海人工智能实验室、清华大学及多家合作单位联合开发的多模态大语言模型。"
 #define TURN_END "<|im_end|>\n"
 
 static const char *const HEADERS[] = {"<|im_start|>system\n", "<|im_start|>user\n", "<|im_start|>assistant\n", ""};

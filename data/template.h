@@ -2,6 +2,9 @@
 #pragma once
 #include "data/visual.h"
 
+#define INTERNVL_SYSTEM                                                                                                \
+    "你是书生·万象，英文名是InternVL，是由上海人工智能实验室、清华大学及多家合作单位联合开发的多模态大语言模型。"
+
 typedef struct {
     const DataOptions *options;
     const Tokenizer *tokenizer;
