@@ -9,6 +9,7 @@
 #include "base/json.h"
 #include "base/number.h"
 #include "base/random.h"
+#include "data/template.h"
 
 enum { SIDE = 56, TRAINING_PICTURES = 8000, HELD_OUT_PICTURES = 300, BLIND_RECORDS = 2400, TEXT_EVERY = 8 };
 enum { COLOUR, SHAPE, CORNER, FEATURES };
@@ -111,8 +112,8 @@ static bool write_blind_set(Error *err) {
 /* A token for each byte, spelled as byte-level BPE does, and no merges. The template's system text is one token too,
  * or it would be most of every sample. */
 static bool write_tokenizer(Error *err) {
-    static const char *const added[] = {"<|endoftext|>", "<|im_start|>",  "<|im_end|>",  "<img>",
-                                        "</img>",        "<IMG_CONTEXT>", DEFAULT_SYSTEM};
+    static const char *const added[] = {"<|endoftext|>", "<|im_start|>",  "<|im_end|>",   "<img>",
+                                        "</img>",        "<IMG_CONTEXT>", INTERNVL_SYSTEM};
     json_t *bytes = json_object(), *tokens = json_object();
     for (int byte = 0, unprintable = 0; byte < 256; byte++) {
         bool printable = (byte > ' ' && byte < 127) || (byte > 160 && byte != 173);
