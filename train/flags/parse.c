@@ -1,5 +1,6 @@
 /* The syntax of a command line and of a file of flags, which is that of Hugging Face's HfArgumentParser. */
 #include <stdlib.h>
+#include <strings.h>
 
 #include "base/file.h"
 #include "base/memory.h"
@@ -104,12 +105,17 @@ static bool read_file(Options *options, const char *path, Error *err) {
     return ok || fail_within(err, "%s", escaped(path).text);
 }
 
+static bool names_flag_file(const char *word) {
+    const char *extension = strrchr(word, '.');
+    return extension && strcasecmp(extension, ".json") == 0;
+}
+
 static bool takes_arguments(const char *command) { return word_index("explain repro replay", command) >= 0; }
 
 /* Whether a word is one more value of a flag that has `count` so far. */
 static bool continues(const Options *options, const Flag *flag, size_t count, const char *word) {
     if (starts_with(word, "--")) return false;
-    bool is_file = ends_with(word, ".json");
+    bool is_file = names_flag_file(word);
     if (flag->kind == PATHS) return true;
     if (flag->kind == SWITCH) return !count && !is_file && (truth_of(word) >= 0 || !takes_arguments(options->command));
     return !count || (!is_file && (flag->kind == WORDS || !flag->size));
@@ -142,7 +148,7 @@ static bool read_argument(Options *options, char *word, Error *err) {
         options->arguments.items[options->arguments.count++] = options_own(options, format_string("%s", word));
         return true;
     }
-    if (ends_with(word, ".json")) return read_file(options, word, err);
+    if (names_flag_file(word)) return read_file(options, word, err);
     return fail(err, "'%s' is neither a flag, the value of one, nor a .json file of flags; %s", escaped(word).text,
                 ends_with(word, ".py") ? "leave the Python script out" : "write flags as --name value");
 }
