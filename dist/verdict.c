@@ -7,7 +7,8 @@
 
 bool verdict_blames(Verdict verdict, const Status *status) {
     switch (verdict.cause) {
-    case CAUSE_FAILED: return status->failed && status->idle + status->silence >= verdict.seconds;
+    case CAUSE_FAILED: return status->failed;
+    case CAUSE_CRASHED: return status->signal;
     case CAUSE_ABSENT: return !status->roll_calls && status->silence >= verdict.seconds;
     case CAUSE_SILENT:
     case CAUSE_KILLED: return status->silence >= verdict.seconds;
@@ -16,7 +17,7 @@ bool verdict_blames(Verdict verdict, const Status *status) {
     }
 }
 
-static bool blames_any(Verdict verdict, const Status *seen, int count) {
+bool verdict_blames_any(Verdict verdict, const Status *seen, int count) {
     for (int i = 0; i < count; i++)
         if (verdict_blames(verdict, &seen[i])) return true;
     return false;
@@ -58,12 +59,12 @@ Verdict verdict_reach(const Status *seen, int count, double timeout, double over
     /* Ranks that one event stopped reach the limit a little apart, so those close to it are named too. */
     static const Cause timed[] = {CAUSE_ABSENT, CAUSE_SILENT, CAUSE_STUCK};
     for (int i = 0; i < COUNT_OF(timed); i++)
-        if (blames_any((Verdict){timed[i], timeout}, seen, count)) return (Verdict){timed[i], 0.8 * timeout};
+        if (verdict_blames_any((Verdict){timed[i], timeout}, seen, count)) return (Verdict){timed[i], 0.8 * timeout};
     /* A collective that fails or hangs is most often the work of a peer that has gone. */
     bool all_stalled = all_wait && least_idle >= timeout;
     if (!all_stalled && failed_in_wait < overdue) return (Verdict){0};
     Verdict gone = {CAUSE_SILENT, overdue};
-    if (blames_any(gone, seen, count)) return gone;
+    if (verdict_blames_any(gone, seen, count)) return gone;
     return failed_in_wait >= 0 ? (Verdict){CAUSE_FAILED, 0} : (Verdict){why_all_wait(seen, count), timeout};
 }
 
@@ -92,15 +93,15 @@ static Label what_happened(Cause cause, const Status *culprit) {
     if (cause == CAUSE_SILENT) return label("stopped answering for %.0f s", culprit->silence);
     if (cause == CAUSE_STUCK) return label("made no progress for %.0f s", culprit->idle);
     if (cause == CAUSE_FAILED) return label("failed");
-    return culprit->signal ? label("crashed (%s)", strsignal(culprit->signal)) : label("ended without a word");
+    return cause == CAUSE_CRASHED ? label("crashed (%s)", strsignal(culprit->signal)) : label("was killed");
 }
 
 static const char *const advice[] = {
     [CAUSE_FAILED] = "",
+    [CAUSE_CRASHED] = "That is a bug, or faulty hardware. `lockstep replay` reruns the step in one process.\n",
     [CAUSE_ABSENT] = "Check that each host is up, starts the same command and can reach the others.\n",
     [CAUSE_SILENT] = "Its process is stopped or dead, or its host or its link is down.\n",
-    [CAUSE_KILLED] =
-        "Look in its host's log (dmesg) for the out-of-memory killer or a crash, and in the scheduler's.\n",
+    [CAUSE_KILLED] = "Look in its host's log (dmesg) for the out-of-memory killer, and in the scheduler's.\n",
     [CAUSE_STUCK] = "Check that host's disks and device. If the work is only slow, raise --stall_timeout.\n",
 };
 

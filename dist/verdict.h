@@ -7,8 +7,9 @@ typedef enum {
     CAUSE_FAILED, /* a rank said so */
     CAUSE_ABSENT, /* it never came to the roll call */
     CAUSE_SILENT, /* its watchdog no longer answers */
-    CAUSE_KILLED, /* its record ends early; known only afterwards */
-    CAUSE_STUCK,  /* it neither waits nor advances */
+    CAUSE_KILLED, /* its record ends early; this and the next are known only afterwards */
+    CAUSE_CRASHED,
+    CAUSE_STUCK, /* it neither waits nor advances */
     CAUSE_DIVERGED,
     CAUSE_LINK,
 } Cause;
@@ -22,6 +23,7 @@ typedef struct {
 /* `seen` is in rank order, and may hold only some ranks. One that has been silent for `overdue` has missed its turn. */
 Verdict verdict_reach(const Status *seen, int count, double timeout, double overdue);
 bool verdict_blames(Verdict verdict, const Status *status);
+bool verdict_blames_any(Verdict verdict, const Status *seen, int count);
 /* The first line names the ranks at fault, and no line names another. */
 void verdict_write(Verdict verdict, const Status *seen, int count, Text *report);
 

@@ -18,12 +18,9 @@
 #pragma weak command_generate
 #pragma weak command_init
 #pragma weak command_tokenize
-#pragma weak command_explain
 #pragma weak command_repro
 #pragma weak command_replay
 #pragma weak command_selftest
-#pragma weak watchdog_start
-#pragma weak watchdog_finish
 #pragma weak agree
 #pragma weak report_agreed
 
