@@ -242,6 +242,8 @@ Window make_window(WindowShape s, int64_t rows) {
     return (Window){device, host, max64(0, min64(rows, places - s.first))};
 }
 
+int64_t pair_of(const Window *w, int64_t row) { return w->host.pair_at[w->host.first + row]; }
+
 int run_kernel_cases(const Backend *tested) {
 #define LIST_TEST(name) cmocka_unit_test(test_##name),
     const struct CMUnitTest tests[] = {KERNEL_TESTS(LIST_TEST)};

@@ -69,7 +69,7 @@ typedef struct {
 } WindowShape;
 
 Window make_window(WindowShape shape, int64_t rows);
-static inline int64_t pair_of(const Window *w, int64_t row) { return w->host.pair_at[w->host.first + row]; }
+int64_t pair_of(const Window *w, int64_t row);
 void blank_rows(Tensor *t, int64_t first_row, int64_t stride); /* NaN from that row on */
 
 #define KERNEL_TESTS(X)                                                                                                \
