@@ -145,6 +145,7 @@ static void check_adamw(AdamW a) {
     Tensor *copy = output(tested_type(), a.count);
     double size = a.gradient_scale; /* small gradients bring epsilon into play */
     multiply_input(m, size, 0), multiply_input(v, size * size / 2, size * size);
+    for (int64_t i = 1; i < a.count; i += 2) set(m, i, 0), set(v, i, 0); /* as at the first step */
     master->slack = 2e-7, m->slack = 2e-7 * size, v->slack = 0;
     a.type = copy->type, a.master = master->device, a.m = m->device, a.v = v->device, a.gradient = gradient->device;
     a.copy = a.count % 2 ? copy->device : NULL;
