@@ -27,12 +27,12 @@ template <typename T, int D> struct Backward : Shape<T, D, 128 / D, sizeof(T) ==
     static constexpr int TILE_BYTES = 2 * Owned::BYTES + 4 * Passing::BYTES;
     static constexpr int BYTES = TILE_BYTES + 4 * Backward::STEP * sizeof(float);
 
-    static __device__ Owned owned(int which) { return {(T *)shared_memory() + which * Owned::SIZE}; }
+    static __device__ Owned owned(int which) { return {(unsigned)which * Owned::BYTES}; }
     static __device__ Passing passing(int step, int which) {
-        return {owned(2).data + (step % 2 * 2 + which) * Passing::SIZE};
+        return {owned(2).start + (step % 2u * 2 + which) * Passing::BYTES};
     }
     static __device__ float *numbers(int step, int which) {
-        return (float *)(shared_memory() + TILE_BYTES) + (step % 2 * 2 + which) * Backward::STEP;
+        return (float *)(shared_memory() + TILE_BYTES) + (step % 2u * 2 + which) * Backward::STEP;
     }
 };
 
@@ -40,11 +40,10 @@ template <int D> constexpr float SCALE = D == 64 ? 0.125f : 0.088388347648318441
 
 /* One head of the piece's sequence, in a tensor of (rows, heads, D). */
 template <int D, typename T> __device__ Matrix<T> head_of(T *tensor, int64_t stride, Piece piece, int head) {
-    return {tensor + piece.begin * stride + head * D, (int)stride, piece.length, D};
+    Matrix<T> rows = rows_of(tensor, stride, piece.begin, piece.length, D);
+    rows.data += head * D;
+    return rows;
 }
-
-/* A lane has two rows of each strip. Its row r is this one among the warp's. */
-static __device__ int row_in_warp(int r) { return 8 * r + lane_in_warp() / 4; }
 
 /* Calls visit(m, n, i, r) for each of a lane's numbers, blocks[m][n][i], which lies in its row r. */
 template <int M, int N, typename Visit>
@@ -63,68 +62,84 @@ struct Sight {
     template <int M, int N> __device__ __forceinline__ void hide_unseen(Floats (&scores)[M][N], int first_key) const {
         if (first_key + 16 * N - 1 <= last_key(0)) return;
         each_number(scores, [&](int m, int n, int i, int r) {
-            if (16 * n + column_in_block(i) > last_key(row_in_warp(r)) - first_key) scores[m][n][i] = -INFINITY;
+            if (columns_on(n, i) > last_key(row_in_warp(r)) - first_key - first_column()) scores[m][n][i] = -INFINITY;
         });
     }
 };
 
 /* The softmax of a lane's rows over the keys so far. Four neighbouring lanes share a row, and each has its own total.
- */
+ * Weights are relative to `base`, a largest score so far, which is raised only once a score passes it by SLACK bits. */
 template <int D, int M> struct RunningSoftmax {
-    float largest[2 * M], total[2 * M];
+    static constexpr float SLACK = 4;
+    float base[2 * M], total[2 * M];
 
-    __device__ RunningSoftmax() { UNROLL for (int r = 0; r < 2 * M; r++) largest[r] = -INFINITY, total[r] = 0; }
+    __device__ RunningSoftmax() { UNROLL for (int r = 0; r < 2 * M; r++) base[r] = -INFINITY, total[r] = 0; }
 
     /* Turns scores into weights, and rescales what `out` has gathered to match them. */
     template <int N> __device__ __forceinline__ void add(Floats (&scores)[M][N], Floats (&out)[M][D / 16]) {
-        float top[2 * M], shrink[2 * M];
+        float top[2 * M];
+        bool passed = false;
         UNROLL for (int r = 0; r < 2 * M; r++) top[r] = -INFINITY;
         each_number(scores, [&](int m, int n, int i, int r) { top[r] = fmaxf(top[r], scores[m][n][i]); });
         UNROLL for (int r = 0; r < 2 * M; r++) {
-            top[r] = fmaxf(largest[r], over_lanes<Larger>(top[r], 4) * (SCALE<D> * LOG2_E));
-            shrink[r] = power_of_2(largest[r] - top[r]);
-            largest[r] = top[r];
-            total[r] *= shrink[r];
+            top[r] = over_lanes<Larger>(top[r], 4) * (SCALE<D> * LOG2_E);
+            passed |= top[r] > base[r] + SLACK;
         }
-        each_number(out, [&](int m, int n, int i, int r) { out[m][n][i] *= shrink[r]; });
+        if (passed) raise_to(top, out);
         each_number(scores, [&](int m, int n, int i, int r) {
-            scores[m][n][i] = power_of_2(scores[m][n][i] * (SCALE<D> * LOG2_E) - largest[r]);
+            scores[m][n][i] = power_of_2(scores[m][n][i] * (SCALE<D> * LOG2_E) - base[r]);
             total[r] += scores[m][n][i];
         });
+    }
+
+    __device__ __forceinline__ void raise_to(const float (&top)[2 * M], Floats (&out)[M][D / 16]) {
+        float shrink[2 * M];
+        UNROLL for (int r = 0; r < 2 * M; r++) {
+            float raised = top[r] > base[r] + SLACK ? top[r] : base[r];
+            shrink[r] = power_of_2(base[r] - raised);
+            total[r] *= shrink[r];
+            base[r] = raised;
+        }
+        each_number(out, [&](int m, int n, int i, int r) { out[m][n][i] *= shrink[r]; });
     }
 
     /* Divides `out` by the totals, and writes the first `rows` of log_sums. */
     __device__ __forceinline__ void finish(Floats (&out)[M][D / 16], float *log_sums, int rows) {
         UNROLL for (int r = 0; r < 2 * M; r++) {
             total[r] = over_lanes(total[r], 4);
-            if (lane_in_warp() % 4 == 0 && row_in_warp(r) < rows)
-                log_sums[row_in_warp(r)] = largest[r] + log2f(total[r]);
+            if (lane_in_warp() % 4 == 0 && row_in_warp(r) < rows) log_sums[row_in_warp(r)] = base[r] + log2f(total[r]);
             total[r] = 1 / total[r];
         }
         each_number(out, [&](int m, int n, int i, int r) { out[m][n][i] *= total[r]; });
     }
 };
 
-/* Blocks that own queries start from the last piece, which under a causal mask has the most keys. Heads are neighbours,
- * so those of one group find their keys in the L2 cache. */
-template <int ROWS> __device__ Piece own_queries(const Attention &a, Groups sequences, int *head) {
-    *head = blockIdx.x % (int)a.heads;
-    return find_piece<ROWS>(sequences, (gridDim.x - 1 - blockIdx.x) / (int)a.heads);
+/* The grid is heads by pieces, so the heads of a group run together and find their keys in the L2 cache. Under a causal
+ * mask the last queries and the first keys are the most work, and go first. */
+template <int ROWS> __device__ Piece own_piece(Groups sequences, bool last_first) {
+    int number = blockIdx.z * gridDim.y + blockIdx.y;
+    return find_piece<ROWS>(sequences, last_first ? gridDim.z * gridDim.y - 1 - number : number);
+}
+
+/* Under a causal mask the sequence may as well end with the block's own rows. */
+template <int ROWS> __device__ Piece own_queries(Groups sequences, bool causal) {
+    Piece piece = own_piece<ROWS>(sequences, true);
+    if (causal) piece.length = min(piece.length, piece.offset + ROWS);
+    return piece;
 }
 
 /* Values arrive while the keys are in use, and the next keys while the values are. */
 template <typename T, int D>
-__global__ void __launch_bounds__(TILE_THREADS) attention_kernel(Attention a, Groups sequences) {
+__global__ void __launch_bounds__(TILE_THREADS, 2) attention_kernel(Attention a, Groups sequences) {
     using S = Forward<T, D>;
-    int head, own_row = warp_in_block() * S::WARP_ROWS;
-    Piece piece = own_queries<S::ROWS>(a, sequences, &head);
+    int head = blockIdx.x, own_row = uniform_warp() * S::WARP_ROWS;
+    Piece piece = own_queries<S::ROWS>(sequences, a.causal);
     if (piece.offset >= piece.length) return;
-    int kv_head = head / (int)(a.heads / a.kv_heads),
-        end = a.causal ? min(piece.offset + S::ROWS, piece.length) : piece.length;
+    int kv_head = head / (int)(a.heads / a.kv_heads);
     auto keys = head_of<D>((const T *)a.k, a.qk_stride, piece, kv_head),
          values = head_of<D>((const T *)a.v, a.v_stride, piece, kv_head);
-    const typename S::Owned q = {(T *)shared_memory()};
-    const typename S::Passing k = {q.data + q.SIZE}, v = {k.data + k.SIZE};
+    const typename S::Owned q = {0};
+    const typename S::Passing k = {S::Owned::BYTES}, v = {S::Owned::BYTES + S::Passing::BYTES};
     const Sight sight = {piece.offset + own_row, piece.length, a.causal};
 
     q.fetch(head_of<D>((const T *)a.q, a.qk_stride, piece, head).from(piece.offset, 0));
@@ -132,7 +147,7 @@ __global__ void __launch_bounds__(TILE_THREADS) attention_kernel(Attention a, Gr
     commit_copies();
     RunningSoftmax<D, S::STRIPS> softmax;
     Floats out[S::STRIPS][D / 16] = {};
-    NO_UNROLL for (int key = 0; key < end; key += S::STEP) {
+    NO_UNROLL for (int key = 0; key < piece.length; key += S::STEP) {
         bool needed = sight.reaches(key, S::WARP_ROWS);
         wait_copies<0>();
         __syncthreads();
@@ -142,7 +157,7 @@ __global__ void __launch_bounds__(TILE_THREADS) attention_kernel(Attention a, Gr
         if (needed) multiply_tiles<D>(scores, q.from(own_row, 0), k);
         wait_copies<0>();
         __syncthreads();
-        if (key + S::STEP < end) k.fetch(keys.from(key + S::STEP, 0));
+        if (key + S::STEP < piece.length) k.fetch(keys.from(key + S::STEP, 0));
         commit_copies();
         if (!needed) continue;
         sight.hide_unseen(scores, key);
@@ -168,13 +183,12 @@ template <typename T, int D> __device__ float along_output(const Attention &a, i
 
 /* With p the weights, d_scores = p ⊙ (d_out vᵀ - along), and d_q = d_scores k. Leaves `along` in d_scratch. */
 template <typename T, int D>
-__global__ void __launch_bounds__(TILE_THREADS) query_grad_kernel(Attention a, Groups sequences) {
+__global__ void __launch_bounds__(TILE_THREADS, 2) query_grad_kernel(Attention a, Groups sequences) {
     using S = Backward<T, D>;
-    int head, own_row = warp_in_block() * S::WARP_ROWS;
-    Piece piece = own_queries<S::ROWS>(a, sequences, &head);
+    int head = blockIdx.x, own_row = uniform_warp() * S::WARP_ROWS;
+    Piece piece = own_queries<S::ROWS>(sequences, a.causal);
     if (piece.offset >= piece.length) return;
-    int kv_head = head / (int)(a.heads / a.kv_heads),
-        end = a.causal ? min(piece.offset + S::ROWS, piece.length) : piece.length;
+    int kv_head = head / (int)(a.heads / a.kv_heads);
     const Sight sight = {piece.offset + own_row, piece.length, a.causal};
     auto fetch = [&](int step) {
         S::passing(step, 0).fetch(head_of<D>((const T *)a.k, a.qk_stride, piece, kv_head).from(step * S::STEP, 0));
@@ -193,10 +207,10 @@ __global__ void __launch_bounds__(TILE_THREADS) query_grad_kernel(Attention a, G
         if (query < piece.length && lane_in_warp() % 4 == 0) a.d_scratch[head * a.rows + row] = along[r];
     }
     Floats d_q[S::STRIPS][D / 16] = {};
-    NO_UNROLL for (int step = 0; step * S::STEP < end; step++) {
+    NO_UNROLL for (int step = 0; step * S::STEP < piece.length; step++) {
         wait_copies<0>();
         __syncthreads();
-        if ((step + 1) * S::STEP < end) fetch(step + 1);
+        if ((step + 1) * S::STEP < piece.length) fetch(step + 1);
         if (!sight.reaches(step * S::STEP, S::WARP_ROWS)) continue;
         Floats scores[S::STRIPS][S::STEP / 16] = {}, d[S::STRIPS][S::STEP / 16] = {};
         multiply_tiles<D>(scores, S::owned(0).from(own_row, 0), S::passing(step, 0));
@@ -218,17 +232,17 @@ __device__ __forceinline__ void key_grad_step(int step, int ahead, bool causal, 
                                               Floats (&d_v)[M][D / 16]) {
     using S = Backward<T, D>;
     int own_row = warp_in_block() * S::WARP_ROWS;
-    const float *log_sums = S::numbers(step, 0), *along = S::numbers(step, 1);
+    const float *log_sums = S::numbers(step, 0) + first_column(), *along = S::numbers(step, 1) + first_column();
     Floats p[M][S::STEP / 16] = {}, d[M][S::STEP / 16] = {};
     multiply_tiles<D>(p, S::owned(0).from(own_row, 0), S::passing(step, 0));
     if (causal && ahead < S::WARP_ROWS - 1)
         each_number(p, [&](int m, int n, int i, int r) {
-            if (16 * n + column_in_block(i) < row_in_warp(r) - ahead) p[m][n][i] = -INFINITY;
+            if (columns_on(n, i) < row_in_warp(r) - ahead - first_column()) p[m][n][i] = -INFINITY;
         });
     multiply_tiles<D>(d, S::owned(1).from(own_row, 0), S::passing(step, 1));
     each_number(p, [&](int m, int n, int i, int) {
-        p[m][n][i] = power_of_2(p[m][n][i] * (SCALE<D> * LOG2_E) - log_sums[16 * n + column_in_block(i)]);
-        d[m][n][i] = p[m][n][i] * (d[m][n][i] - along[16 * n + column_in_block(i)]);
+        p[m][n][i] = power_of_2(p[m][n][i] * (SCALE<D> * LOG2_E) - log_sums[columns_on(n, i)]);
+        d[m][n][i] = p[m][n][i] * (d[m][n][i] - along[columns_on(n, i)]);
     });
     multiply_onward(d_v, p, S::passing(step, 1));
     multiply_onward(d_k, d, S::passing(step, 0));
@@ -237,12 +251,12 @@ __device__ __forceinline__ void key_grad_step(int step, int ahead, bool causal, 
 /* d_v = pᵀ d_out and d_k = d_scoresᵀ q, over all the query heads of the group. Every block starts from the sequence's
  * last queries, so that blocks which run together read the same ones. */
 template <typename T, int D>
-__global__ void __launch_bounds__(TILE_THREADS) key_grad_kernel(Attention a, Groups sequences) {
+__global__ void __launch_bounds__(TILE_THREADS, 2) key_grad_kernel(Attention a, Groups sequences) {
     using S = Backward<T, D>;
-    int kv_head = blockIdx.x % (int)a.kv_heads, group = a.heads / a.kv_heads;
-    Piece piece = find_piece<S::ROWS>(sequences, blockIdx.x / (int)a.kv_heads);
+    int kv_head = blockIdx.x, group = a.heads / a.kv_heads;
+    Piece piece = own_piece<S::ROWS>(sequences, false);
     if (piece.offset >= piece.length) return;
-    int first_key = piece.offset + warp_in_block() * S::WARP_ROWS, last = (piece.length - 1) / S::STEP;
+    int first_key = piece.offset + uniform_warp() * S::WARP_ROWS, last = (piece.length - 1) / S::STEP;
     int steps = (last + 1 - (a.causal ? piece.offset / S::STEP : 0)) * group;
     auto first_query = [&](int step) { return (last - step / group) * S::STEP; };
     auto fetch = [&](int step) {
@@ -277,7 +291,9 @@ static void launch_pieces(const char *name, void (*kernel)(Attention, Groups), i
                           Stream *stream) {
     static_assert(S::BYTES <= MAX_SHARED_BYTES, "the tiles must fit");
     Groups sequences = {a->starts, (int)a->sequences, 0, (int)a->rows};
-    launch(name, kernel, {dim3(sequences.pieces(S::ROWS) * heads), TILE_THREADS, S::BYTES}, stream, *a, sequences);
+    int64_t pieces = sequences.pieces(S::ROWS), layers = pieces / 65535 + 1; /* y can count no further */
+    launch(name, kernel, {dim3(heads, ceil_div(pieces, layers), layers), TILE_THREADS, S::BYTES}, stream, *a,
+           sequences);
 }
 
 template <typename T, int D> static void attend(const Attention *a, bool backward, Stream *stream) {

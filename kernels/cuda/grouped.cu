@@ -15,7 +15,7 @@ template <typename T, Side SIDE, Order ORDER> struct Slices {
     Matrix<const T> source; /* from the block's first row or column on */
 
     __device__ int count() const { return ((ORDER == PLAIN ? source.columns : source.rows) + DEPTH - 1) / DEPTH; }
-    __device__ Slice in(int stage) const { return {(T *)shared_memory() + (2 * stage + SIDE) * Slice::SIZE}; }
+    __device__ Slice in(int stage) const { return {(2u * stage + SIDE) * Slice::BYTES}; }
     __device__ Slice in(int stage, int outer) const {
         return ORDER == PLAIN ? in(stage).from(outer, 0) : in(stage).from(0, outer);
     }
@@ -34,7 +34,7 @@ __device__ __forceinline__ void product(Matrix<Out> out, Matrix<const T> left_ma
         if (slice < left.count()) left.fetch(slice, stage), right.fetch(slice, stage);
         commit_copies(); /* even with nothing in it, so that the wait's count holds to the end */
     };
-    int row = warp_in_block() / 2 * WARP_EDGE, column = warp_in_block() % 2 * WARP_EDGE;
+    int warp = uniform_warp(), row = warp / 2 * WARP_EDGE, column = warp % 2 * WARP_EDGE;
     bool needed = row < out.rows && column < out.columns;
     Floats sums[WARP_EDGE / 16][WARP_EDGE / 16] = {};
     NO_UNROLL for (int slice = 0; slice < STAGES - 1; slice++) fetch(slice, slice);
@@ -49,11 +49,6 @@ __device__ __forceinline__ void product(Matrix<Out> out, Matrix<const T> left_ma
     }
     __syncthreads();
     if (needed) store_sums(out.from(row, column), sums, scale, accumulate);
-}
-
-/* `count` rows of a tensor, from `first` on. */
-template <typename T> __device__ Matrix<T> rows_of(T *tensor, int64_t stride, int first, int count, int64_t width) {
-    return {tensor + first * stride, (int)stride, count, (int)width};
 }
 
 /* The forward product, or with TRANSPOSED weights the input gradient. Neighbouring blocks share their rows, and then

@@ -13,11 +13,18 @@ constexpr int MAX_SHARED_BYTES = 99 << 10; /* that a block can have on every GPU
 template <typename T> struct Matrix {
     T *data;
     int stride, rows, columns;
+    bool aligned; /* every row is whole chunks of 16 aligned bytes; only a fetch asks, and it starts at such a chunk */
 
     __device__ Matrix from(int row, int column) const {
-        return {data + (int64_t)row * stride + column, stride, rows - row, columns - column};
+        return {data + (int64_t)row * stride + column, stride, rows - row, columns - column, aligned};
     }
 };
+
+/* `count` rows of a tensor, from `first` on. */
+template <typename T> __device__ Matrix<T> rows_of(T *tensor, int stride, int first, int count, int width) {
+    bool aligned = ((uintptr_t)tensor | (stride | width) * sizeof(T)) % 16 == 0;
+    return {tensor + (int64_t)first * stride, stride, count, width, aligned};
+}
 
 /* In shared memory. The 16-byte chunks of each 128-byte line are permuted by the row, so that a column of chunks
  * down 8 rows, which is what ldmatrix reads, falls in 8 different banks. */
@@ -25,38 +32,51 @@ template <typename T, int ROWS, int COLUMNS> struct Tile {
     using Element = T;
     static constexpr int CHUNK = 16 / sizeof(T), LINE = 8 * CHUNK, SIZE = ROWS * COLUMNS, BYTES = SIZE * sizeof(T);
     static_assert(COLUMNS % LINE == 0 && SIZE % (TILE_THREADS * CHUNK) == 0, "threads must share whole lines evenly");
-    T *data;
+    unsigned start; /* in bytes, a multiple of 128 */
 
-    __device__ T *at(unsigned row, unsigned column) const {
-        return data + (row * COLUMNS + (column ^ row % 8 * CHUNK));
+    __device__ unsigned offset(unsigned row, unsigned column) const {
+        return start + row * COLUMNS * (unsigned)sizeof(T) + (column * (unsigned)sizeof(T) ^ row % 8 * 16);
+    }
+
+    /* The element so many rows and columns on from one in the first chunks of its line. The rows are a multiple of 8,
+     * and the columns of the chunks passed over. Constant moves then cost one instruction, or none. */
+    static __device__ T *moved(unsigned offset, int rows, int columns) {
+        return (T *)(shared_memory() + (offset ^ columns % LINE * (unsigned)sizeof(T))) +
+               (rows * COLUMNS + columns / LINE * LINE);
     }
 
     /* The rest of the tile from a multiple of 8 rows and of LINE columns, where the permutation starts again. */
-    __device__ Tile from(int row, int column) const { return {data + (row * COLUMNS + column)}; }
+    __device__ Tile from(int row, int column) const { return {start + (row * COLUMNS + column) * (unsigned)sizeof(T)}; }
 
     /* The whole block fills it from the matrix's top left. It is ready after commit, wait and a barrier. */
     __device__ void fetch(Matrix<const T> source) const {
+        if (!source.aligned) return fetch_unaligned(source);
         constexpr int ACROSS = COLUMNS / CHUNK, DOWN = TILE_THREADS / ACROSS;
         int row = threadIdx.x / ACROSS, column = threadIdx.x % ACROSS * CHUNK;
-        Matrix<const T> own = source.from(row, column);
-        if ((uintptr_t)source.data % 16 == 0 && (source.stride | source.columns) % CHUNK == 0) {
-            int rows = own.columns > 0 ? own.rows : 0;
-            UNROLL for (int down = 0; down < ROWS; down += DOWN) {
-                copy_async<16>(from(down / 8 * 8, 0).at(row + down % 8, column), own.data, down < rows);
-                own.data += DOWN * own.stride;
-            }
-            return;
+        const T *from = source.data + (row * source.stride + column);
+        int rows = column < source.columns ? source.rows - row : 0;
+        UNROLL for (int down = 0; down < ROWS; down += DOWN, from += DOWN * source.stride) {
+            copy_async<16>(moved(offset(row + down % 8, column), down / 8 * 8, 0), from, down < rows);
         }
-        NO_UNROLL for (int down = 0; down < ROWS; down += DOWN) {
-            int count = down < own.rows ? own.columns : 0;
-            *(Pack<T, CHUNK> *)at(row + down, column) = load<T, CHUNK>(own.data, (int64_t)down * own.stride, count);
+    }
+
+    __device__ void fetch_unaligned(Matrix<const T> source) const {
+        NO_UNROLL for (unsigned i = threadIdx.x; i < SIZE; i += TILE_THREADS) {
+            int row = i / COLUMNS, column = i % COLUMNS;
+            bool present = row < source.rows && column < source.columns;
+            *(T *)(shared_memory() + offset(row, column)) = present ? source.data[row * source.stride + column] : T{};
         }
     }
 };
 
-/* Where number i of a lane's sums lies in its 16 x 16 block. */
-inline __device__ int row_in_block(int i) { return lane_in_warp() / 4 + i / 2 % 2 * 8; }
-inline __device__ int column_in_block(int i) { return lane_in_warp() % 4 * 2 + i % 2 + i / 4 * 8; }
+/* Through a shuffle, which shows the compiler that the lanes agree: what follows from it needs no register in each. */
+inline __device__ int uniform_warp() { return __shfl_sync(ALL_LANES, warp_in_block(), 0); }
+
+/* Where a lane's sums lie among its warp's. It has two rows of each strip of 16, and number i of its block n is
+ * columns_on(n, i) from its first column. */
+inline __device__ int row_in_warp(int r) { return 8 * r + lane_in_warp() / 4; }
+inline __device__ int first_column() { return lane_in_warp() % 4 * 2; }
+inline __device__ int columns_on(int n, int i) { return 16 * n + i / 4 * 8 + i % 2; }
 
 enum Side { LEFT, RIGHT };
 /* An operand's rows are the product's rows or columns, and its columns are the depth. A tile may hold its transpose. */
@@ -66,14 +86,13 @@ enum Order { PLAIN, TRANSPOSED };
 template <Side SIDE, Order ORDER, typename Source> __device__ auto load_operand(Source tile, int outer, int depth) {
     constexpr bool DOWN_FIRST = (SIDE == LEFT) == (ORDER == PLAIN); /* the order of the quarters in the tile */
     int top = ORDER == PLAIN ? outer : depth, left = ORDER == PLAIN ? depth : outer;
-    Source line = tile.from(top, left - left % Source::LINE); /* constant offsets, which cost no registers */
-    auto in_quarter = [&](int quarter, int row, int column) {
-        int down = DOWN_FIRST ? quarter % 2 : quarter / 2, across = DOWN_FIRST ? quarter / 2 : quarter % 2;
-        return line.from(8 * down, 0).at(row, left % Source::LINE + 8 * across + column);
+    auto in_quarter = [&](unsigned quarter, unsigned row, unsigned column) {
+        unsigned down = DOWN_FIRST ? quarter % 2 : quarter / 2, across = DOWN_FIRST ? quarter / 2 : quarter % 2;
+        return tile.moved(tile.offset(8 * down + row, 8 * across + column), top, left);
     };
     Pack<typename Source::Element> operand;
-    int lane = lane_in_warp();
-    if constexpr (sizeof(*tile.data) == 2) {
+    unsigned lane = lane_in_warp();
+    if constexpr (sizeof(typename Source::Element) == 2) {
         load_quarters<ORDER == TRANSPOSED>(operand.words, in_quarter(lane / 8, lane % 8, 0));
     } else {
         UNROLL for (int i = 0; i < 8; i++) {
@@ -127,7 +146,7 @@ __device__ __forceinline__ void store_sums(Matrix<T> out, const Floats (&sums)[M
             if (accumulate) before[down / DOWN] = load<T, CHUNK>(own.data, down * own.stride, count(down));
         }
         UNROLL for (int i = 0; i < 8 * N; i += 2) {
-            *(float2 *)&strip[row_in_block(i % 8) * PITCH + i / 8 * 16 + column_in_block(i % 8)] =
+            *(float2 *)&strip[row_in_warp(i / 2 % 2) * PITCH + first_column() + columns_on(i / 8, i % 8)] =
                 make_float2(scale * sums[m][i / 8][i % 8], scale * sums[m][i / 8][i % 8 + 1]);
         }
         __syncwarp();
@@ -156,13 +175,12 @@ struct Piece {
     int offset;               /* within the group; `length` or more for an unused number */
 };
 
-/* The whole block calls it. */
+/* Whole warps call it. */
 template <int HEIGHT> __device__ Piece find_piece(Groups groups, int number) {
-    int group = -1;
-    for (int base = 0; base < groups.count; base += TILE_THREADS) {
-        int other = base + threadIdx.x;
-        group += __syncthreads_count(other < groups.count && groups.begin(other) / HEIGHT + other <= number);
-    }
+    int begun = 0;
+    for (int other = lane_in_warp(); other < groups.count; other += WARP)
+        begun += groups.begin(other) / HEIGHT + other <= number;
+    int group = __reduce_add_sync(ALL_LANES, begun) - 1;
     int begin = groups.begin(group);
     return {group, begin, groups.begin(group + 1) - begin, (number - begin / HEIGHT - group) * HEIGHT};
 }

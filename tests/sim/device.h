@@ -50,19 +50,18 @@ inline void require_all_lanes(unsigned mask, Site site) {
 } // namespace sim
 
 inline void __syncthreads(sim::Here site = {}) {
-    if (!sim::planted(LOST_BARRIER, site)) sim::meet_block(false, site);
+    if (!sim::planted(LOST_BARRIER, site)) sim::meet_block(site);
 }
 
-inline int __syncthreads_count(bool vote, sim::Here site = {}) { return sim::meet_block(vote, site); }
-
 inline void __syncwarp(sim::Here site = {}) {
-    if (!sim::planted(LOST_WARP_BARRIER, site)) sim::meet_warp([](const sim::Operands *, Site) {}, {}, site);
+    if (!sim::planted(LOST_WARP_BARRIER, site))
+        sim::meet_warp([](const sim::Operands *, Site) {}, nullptr, nullptr, nullptr, site);
 }
 
 template <typename V> V __shfl_sync(unsigned mask, V value, int source, sim::Here site = {}) {
     V result;
     sim::require_all_lanes(mask, site);
-    sim::meet_warp(sim::shuffle<V>, {&result, &value, &source}, site);
+    sim::meet_warp(sim::shuffle<V>, &result, &value, &source, site);
     return result;
 }
 
@@ -73,8 +72,13 @@ template <typename V> V __shfl_xor_sync(unsigned mask, V value, int distance, si
 inline unsigned __match_any_sync(unsigned mask, int value, sim::Here site = {}) {
     unsigned alike = 0;
     sim::require_all_lanes(mask, site);
-    sim::meet_warp(sim::match_any, {&alike, &value, nullptr}, site);
+    sim::meet_warp(sim::match_any, &alike, &value, nullptr, site);
     return alike;
+}
+
+inline int __reduce_add_sync(unsigned mask, int value, sim::Here site = {}) {
+    for (int distance = 16; distance > 0; distance /= 2) value += __shfl_xor_sync(mask, value, distance, site);
+    return value;
 }
 
 using std::max;
@@ -100,13 +104,13 @@ inline void commit_copies(sim::Here site = {}) { sim::close_copies(site); }
 template <int PENDING> void wait_copies(sim::Here site = {}) { sim::finish_copies(PENDING, site); }
 
 template <bool TRANSPOSE> void load_quarters(uint32_t (&to)[4], const void *row, sim::Here site = {}) {
-    sim::meet_warp(sim::ldmatrix<TRANSPOSE>, {to, row, nullptr}, site);
+    sim::meet_warp(sim::ldmatrix<TRANSPOSE>, to, row, nullptr, site);
 }
 
 /* For fp32 this stands in for mma_by_shuffles, which would be 100 times slower here. A test holds the two together. */
 template <typename Register, int N>
 void mma(float (&c)[8], const Register (&a)[N], const Register (&b)[N], sim::Here site = {}) {
-    sim::meet_warp(sim::mma<Register>, {c, a, b}, site);
+    sim::meet_warp(sim::mma<Register>, c, a, b, site);
 }
 
 inline uint32_t round_pair(float low, float high) { return float_to_bf16(low) | (uint32_t)float_to_bf16(high) << 16; }

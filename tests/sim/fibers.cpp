@@ -77,7 +77,6 @@ static const Launch *launch;
 static Meeting in_warp, in_block;
 static Operands lanes[WARP];
 static unsigned lane_step; /* odd, so that it visits every lane */
-static int votes, voted;
 static std::minstd_rand generator(getenv("LOCKSTEP_SIM_SEED") ? atol(getenv("LOCKSTEP_SIM_SEED")) : 1);
 
 #ifdef __SANITIZE_ADDRESS__
@@ -133,26 +132,24 @@ static inline int arrive(Meeting *meeting, Site site, const char *otherwise) {
 
 static const char DIVERGENT[] = "only some lanes reach an instruction that needs the whole warp";
 
-void meet_warp(Instruction instruction, const Operands &operands, Site site) {
+void meet_warp(Instruction instruction, void *result, const void *a, const void *b, Site site) {
     unsigned thread = running.thread.x;
     if (in_block.arrived % WARP || (thread | (WARP - 1)) >= running.threads.x) refuse(site, DIVERGENT);
-    lanes[thread % WARP] = operands;
+    lanes[thread % WARP] = {result, a, b};
     if (arrive(&in_warp, site, DIVERGENT) < WARP) return switch_to_thread(lane_after(thread));
     in_warp.arrived = 0;
     instruction(lanes, site);
 }
 
-int meet_block(bool vote, Site site) {
+void meet_block(Site site) {
     unsigned thread = running.thread.x, first = thread / WARP * WARP;
     if (in_warp.arrived) refuse(in_warp.site, DIVERGENT);
-    votes += vote;
     int arrived = arrive(&in_block, site, "only some threads reach a barrier");
     bool warp_is_here = arrived % WARP == 0 || (first + WARP > running.threads.x && arrived == (int)running.threads.x);
     if (warp_is_here)
         switch_to(&scheduler);
     else
         switch_to_thread(lane_after(thread));
-    return voted;
 }
 
 /* A fiber serves the same thread of every block. */
@@ -161,7 +158,7 @@ static void run_thread() {
     for (;;) {
         launch->body();
         forget_copies();
-        meet_block(false, THE_END);
+        meet_block(THE_END);
     }
 }
 
@@ -179,13 +176,12 @@ static void run_block() {
     unsigned warps = (running.threads.x + WARP - 1) / WARP, order[MAX_THREADS / WARP];
     std::iota(order, order + warps, 0);
     do {
-        in_block.arrived = votes = 0;
+        in_block.arrived = 0;
         std::shuffle(order, order + running.threads.x / WARP, generator); /* a short warp stays last */
         for (unsigned i = 0; i < warps; i++) {
             lane_step = generator() % WARP | 1;
             switch_to_thread(lane_after(order[i] * WARP + generator() % WARP));
         }
-        voted = votes;
     } while (in_block.site.line != THE_END.line);
 }
 

@@ -80,38 +80,54 @@ template <bool TRANSPOSE> void ldmatrix(const Operands *lanes, Site site) {
 template void ldmatrix<false>(const Operands *, Site);
 template void ldmatrix<true>(const Operands *, Site);
 
-static float number(const float *registers, int i) { return registers[i]; }
-static float number(const uint32_t *registers, int i) { return bf16_to_float(registers[i / 2] >> i % 2 * 16); }
+#ifdef __x86_64__
+#define WIDE_IF_POSSIBLE __attribute__((target_clones("avx2", "default"))) /* with no FMA, both give the same bits */
+#else
+#define WIDE_IF_POSSIBLE
+#endif
+/* These loops only move numbers between arrays of fixed size, and the sanitizers would slow them tenfold. */
+#define UNCHECKED __attribute__((no_sanitize("address", "undefined")))
 
-/* Two m16n8k16 side by side: the second has b's numbers 4 to 7, and c's. The whole warp's product is made at once.
- * It only moves between arrays of fixed size, and the sanitizers would slow it tenfold. */
-template <typename Register>
-__attribute__((no_sanitize("address", "undefined"))) void mma(const Operands *lanes, Site) {
-    typedef float Row __attribute__((vector_size(64)));
-    float a[16][16], b[16][16], c[16][16]; /* (m, k), (k, n) and (m, n) */
-    for (int lane = 0; lane < 32; lane++) {
-        int group = lane / 4, pair = lane % 4 * 2;
-#pragma GCC unroll 8
+/* Two m16n8k16 side by side, for the whole warp at once. The second has numbers 4 to 7 of b and of the result.
+ * a and b are (lane / 4, lane % 4, number). */
+WIDE_IF_POSSIBLE UNCHECKED static void multiply(const Operands *lanes, const float a[8][4][8], const float b[8][4][8]) {
+    typedef float Row __attribute__((vector_size(32), aligned(4)));
+    Row across[4][8]; /* b, with the 8 columns of a product as one vector */
+    for (int holder = 0; holder < 4; holder++)
         for (int i = 0; i < 8; i++) {
-            a[group + i / 2 % 2 * 8][pair + i % 2 + i / 4 * 8] = number((const Register *)lanes[lane].a, i);
-            b[pair + i % 2 + i / 2 % 2 * 8][group + i / 4 * 8] = number((const Register *)lanes[lane].b, i);
+            const float *at = &b[0][0][0] + holder * 8 + i;
+            across[holder][i] = Row{at[0], at[32], at[64], at[96], at[128], at[160], at[192], at[224]};
+        }
+    for (int group = 0; group < 8; group++) {
+        Row quarters[4] = {};
+#pragma GCC unroll 64
+        for (int term = 0; term < 64; term++) {
+            int holder = term / 16, k = term / 4 % 4, q = term % 4;
+            quarters[q] += a[group][holder][k / 2 * 4 + q % 2 * 2 + k % 2] * across[holder][q / 2 * 4 + k];
+        }
+#pragma GCC unroll 4
+        for (int lane = 0; lane < 4; lane++) {
+            auto of = [&](int q, int i) { return quarters[q][2 * lane + i]; };
+            *(Row *)lanes[4 * group + lane].result +=
+                Row{of(0, 0), of(0, 1), of(1, 0), of(1, 1), of(2, 0), of(2, 1), of(3, 0), of(3, 1)};
         }
     }
-    for (int m = 0; m < 16; m++) {
-        Row sums = {};
-#pragma GCC unroll 16
-        for (int k = 0; k < 16; k++) {
-            Row row;
-            memcpy(&row, b[k], sizeof row);
-            sums += a[m][k] * row;
-        }
-        memcpy(c[m], &sums, sizeof sums);
-    }
+}
+
+template <typename Register> UNCHECKED static inline void unpack(float *numbers, const void *registers) {
+    if (std::is_same_v<Register, float>) return (void)memcpy(numbers, registers, 32);
+    uint32_t wide[8];
+    for (int i = 0; i < 8; i++) wide[i] = ((const uint16_t *)registers)[i] << 16;
+    memcpy(numbers, wide, 32);
+}
+
+template <typename Register> UNCHECKED void mma(const Operands *lanes, Site) {
+    float a[8][4][8], b[8][4][8];
     for (int lane = 0; lane < 32; lane++) {
-#pragma GCC unroll 8
-        for (int i = 0; i < 8; i++)
-            ((float *)lanes[lane].result)[i] += c[lane / 4 + i / 2 % 2 * 8][lane % 4 * 2 + i % 2 + i / 4 * 8];
+        unpack<Register>(a[lane / 4][lane % 4], lanes[lane].a);
+        unpack<Register>(b[lane / 4][lane % 4], lanes[lane].b);
     }
+    multiply(lanes, a, b);
 }
 
 template void mma<float>(const Operands *, Site);

@@ -8,7 +8,9 @@ SIM_FLAGS = -std=c++17 -I. -O2 -g -fno-strict-aliasing -ffp-contract=off -Wall -
             $(if $(filter 1,$(WERROR)),-Werror) $(CUDA_INCLUDES) $(LIBRARY_CFLAGS) \
             -DWITH_MPI=$(MPI) -DOMPI_SKIP_MPICXX -DMPICH_SKIP_MPICXX
 SIM_TESTS = $(patsubst %.c,$(BUILD)/%,$(wildcard tests/sim/test_*.c))
-SIM_TEST_HELPERS = $(patsubst %.c,$(BUILD)/objects/%.o,$(filter-out tests/sim/test_%,$(wildcard tests/sim/*.c tests/support/*.c)))
+SIM_TEST_HELPERS = $(patsubst %.c,$(BUILD)/objects/%.o,\
+                     $(filter-out tests/sim/test_% tests/kernels/test_%,$(wildcard tests/sim/*.c tests/kernels/*.c tests/support/*.c))) \
+                   $(BUILD)/objects/sim/tests/sim/probes.o
 
 sim: $(BUILD)/sim/lockstep
 TEST_PROGRAMS += $(SIM_TESTS)

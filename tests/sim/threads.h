@@ -28,9 +28,9 @@ struct Operands {
 using Instruction = void (*)(const Operands *lanes, Site site);
 
 /* Waits for the warp's 32 lanes. The last to come runs the instruction for all. */
-void meet_warp(Instruction instruction, const Operands &operands, Site site);
-/* Waits for the block, and returns how many of its threads voted. */
-int meet_block(bool vote, Site site);
+void meet_warp(Instruction instruction, void *result, const void *a, const void *b, Site site);
+/* Waits for all of the block's threads. */
+void meet_block(Site site);
 /* Drops the running thread's unfinished copies. */
 void forget_copies();
 /* True if this bug is planted here. */
