@@ -9,6 +9,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "kernels/cuda/launch.h"
 #include "tests/sim/standins.h"
 
 namespace {
@@ -32,6 +33,9 @@ int device;
 
 size_t round_up(size_t n, size_t multiple) { return (n + multiple - 1) / multiple * multiple; }
 
+/* From the host. Not a stream's workspaces: hiding their pages at each poll would take longer than the kernels. */
+bool hidden(size_t bytes, bool pinned) { return !pinned && bytes != LIBRARY_BYTES && bytes != PARTIAL_BYTES; }
+
 cudaError_t allocate(void **result, size_t bytes, bool pinned) {
     *result = nullptr;
     if (bytes == 0) return cudaSuccess;
@@ -44,7 +48,8 @@ cudaError_t allocate(void **result, size_t bytes, bool pinned) {
     memset(mapping, 0xff, mapped_bytes); /* NaN in both float types, and -1 as an index */
     ASAN_POISON_MEMORY_REGION(mapping, mapped_bytes);
     ASAN_UNPOISON_MEMORY_REGION(start, bytes);
-    if (!pinned) mprotect(mapping, mapped_bytes, PROT_NONE), device_bytes_used += bytes;
+    if (hidden(bytes, pinned)) mprotect(mapping, mapped_bytes, PROT_NONE);
+    if (!pinned) device_bytes_used += bytes;
     blocks[start] = {bytes, pinned, mapping, mapped_bytes};
     *result = start;
     return cudaSuccess;
@@ -81,7 +86,8 @@ bool sim::reachable(const void *address, size_t bytes) {
 
 void sim::expose_device_memory(bool exposed) {
     for (const auto &[start, block] : blocks)
-        if (!block.pinned) mprotect(block.mapping, block.mapped_bytes, exposed ? PROT_READ | PROT_WRITE : PROT_NONE);
+        if (hidden(block.bytes, block.pinned))
+            mprotect(block.mapping, block.mapped_bytes, exposed ? PROT_READ | PROT_WRITE : PROT_NONE);
 }
 
 bool sim::fault_due(const char *kind) {
