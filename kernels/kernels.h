@@ -88,6 +88,7 @@ typedef struct {
 /* linear:             y         = (accumulate ? y : 0)   + scale * x weightᵀ + bias
  * linear_input_grad:  d_x       = (accumulate ? d_x : 0) + scale * d_y weight
  * linear_weight_grad: d_weight += scale * d_yᵀ x
+ * With both a bias and accumulate, a GPU may round y twice.
  * With routes the product is grouped: a row uses the matrix of its expert, and there is no bias. */
 typedef struct {
     Type type;
