@@ -164,7 +164,7 @@ __global__ void __launch_bounds__(TILE_THREADS, 2) attention_kernel(Attention a,
         softmax.add(scores, out);
         multiply_onward(out, scores, v);
     }
-    __syncthreads();
+    static_assert(STORE_BYTES<D> <= S::Owned::BYTES + S::Passing::BYTES, "other warps may still be reading v");
     if (sight.first_query >= piece.length) return;
     softmax.finish(out, a.log_sums + head * a.rows + piece.begin + sight.first_query, piece.length - sight.first_query);
     store_sums(head_of<D>((T *)a.out, a.heads * D, piece, head).from(sight.first_query, 0), out, 1, false);

@@ -141,12 +141,11 @@ __global__ void place_pairs_kernel(Routes a, int span, const int *counts) {
         int64_t pair = (int64_t)blockIdx.x * span + i;
         int expert = sorted_expert(a, pair);
         unsigned alike = __match_any_sync(ALL_LANES, expert);
-        int before = __popc(alike & ((1u << threadIdx.x) - 1)), place = expert < 0 ? -1 : next[expert] + before;
-        __syncwarp();
-        if (expert >= 0 && before == 0) next[expert] += __popc(alike);
-        __syncwarp();
+        int before = __popc(alike & ((1u << threadIdx.x) - 1));
+        int first = expert >= 0 && before == 0 ? atomicAdd(&next[expert], __popc(alike)) : -1;
+        int place = __shfl_sync(ALL_LANES, first, __ffs(alike) - 1) + before;
         if (expert >= 0) a.pair_at[place] = pair;
-        if (pair < a.tokens * a.k) a.place_of[pair] = place;
+        if (pair < a.tokens * a.k) a.place_of[pair] = expert >= 0 ? place : -1;
     }
 }
 

@@ -130,12 +130,14 @@ __device__ __forceinline__ void multiply_onward(Floats (&sums)[M][N], const Floa
     multiply_blocks<16 * K, TRANSPOSED>(sums, block, right);
 }
 
-/* out = (accumulate ? out : 0) + scale * sums, for one warp. 16 rows at a time pass through the start of shared memory,
- * which the whole block must be done with, and leave in whole chunks. */
+template <int COLUMNS> constexpr int STORE_PITCH = COLUMNS + 8; /* spreads four rows over the banks */
+template <int COLUMNS> constexpr int STORE_BYTES = TILE_WARPS * 16 * STORE_PITCH<COLUMNS> * sizeof(float);
+
+/* out = (accumulate ? out : 0) + scale * sums, for one warp. 16 rows at a time pass through the first STORE_BYTES of
+ * shared memory, which the whole block must be done with, and leave in whole chunks. */
 template <typename T, int M, int N>
 __device__ __forceinline__ void store_sums(Matrix<T> out, const Floats (&sums)[M][N], float scale, bool accumulate) {
-    constexpr int CHUNK = 16 / sizeof(T), ACROSS = 16 * N / CHUNK, DOWN = WARP / ACROSS;
-    constexpr int PITCH = 16 * N + 8; /* spreads four rows over the banks */
+    constexpr int CHUNK = 16 / sizeof(T), ACROSS = 16 * N / CHUNK, DOWN = WARP / ACROSS, PITCH = STORE_PITCH<16 * N>;
     float *strip = (float *)shared_memory() + warp_in_block() * 16 * PITCH;
     int row = lane_in_warp() / ACROSS, column = lane_in_warp() % ACROSS * CHUNK;
     UNROLL for (int m = 0; m < M; m++) {

@@ -63,6 +63,7 @@ KERNEL_TEST(gelu) {
 static const Shape routed_shapes[] = {
     {20, 13, 1, {12, 2, 4, 0, 4, 0}},
     {150, 136, 4, {0}},
+    {7, 4200, 1, {4, 2, 4, 0, 4, 1}},
     {200, 96, 2, {90, 3, 8, 2, 5, 30}},
     {16, 8, 1, {4, 2, 4, 0, 4, 16}},
     {3, 40, 80, {0}},
@@ -184,6 +185,7 @@ KERNEL_TEST(cross_entropy) {
         {.rows = 67, .vocabulary = 1024},
         {.rows = 3, .vocabulary = 4101},
         {.rows = 1, .vocabulary = 151674, .stride = 151680},
+        {.rows = 2, .vocabulary = 151674},
         {.rows = 1, .vocabulary = 1},
         {.rows = 0, .vocabulary = 8},
     };

@@ -107,6 +107,7 @@ KERNEL_TEST(route) {
         {.rows = 131, .experts = 128, .k = 8, .normalize = true},
         {.rows = 70, .experts = 33, .k = 4, .normalize = true, .balance = 0.02f},
         {.rows = 9, .experts = 4, .k = 4},
+        {.rows = 2100, .experts = 3, .k = 2, .balance = 0.001f},
         {.rows = 2, .experts = MAX_EXPERTS, .k = MAX_CHOICES, .normalize = true, .balance = 1},
         {.rows = 1, .experts = 1, .k = 1, .normalize = true},
         {.rows = 0, .experts = 8, .k = 2, .balance = 1},
@@ -133,7 +134,7 @@ static void check_sort_routes(WindowShape s) {
 KERNEL_TEST(sort_routes) {
     static const WindowShape shapes[] = {
         {12, 2, 4, 0, 4, 0}, {700, 8, 128, 0, 128, 0}, {300, 3, 16, 4, 5, 0}, {40, 4, MAX_EXPERTS, 0, MAX_EXPERTS, 0},
-        {9, 2, 4, 1, 1, 0},  {1, 1, 2, 0, 2, 0},       {0, 2, 4, 0, 4, 0},
+        {9, 2, 4, 1, 1, 0},  {9000, 4, 9, 0, 9, 0},    {1, 1, 2, 0, 2, 0},    {0, 2, 4, 0, 4, 0},
     };
     CHECK_SHAPES(check_sort_routes, shapes);
 }
