@@ -105,9 +105,11 @@ template <typename T, typename Visit> __device__ void along_logits(const T *logi
 template <typename T> __global__ void __launch_bounds__(MAX_ROW_THREADS) cross_entropy_kernel(CrossEntropy a) {
     T *logits = (T *)a.logits + blockIdx.x * a.stride;
     int label = a.labels[blockIdx.x];
-    float of_label = load_one<T>(logits, label), own_largest = -FLT_MAX, own_total = 0;
+    float of_label = 0, own_largest = -FLT_MAX, own_total = 0;
+    bool has_label = false; /* only its owner reads it, since the second pass overwrites it */
     along_logits(logits, a.vocabulary, [&](int column, int count) {
         const Pack<T> x = load<T>(logits, column, count);
+        if (column <= label && label < column + count) has_label = true, of_label = load_one<T>(logits, label);
         float before = own_largest;
         UNROLL for (int i = 0; i < PACK; i++) own_largest = i < count ? fmaxf(own_largest, x[i]) : own_largest;
         float of_pack = 0;
@@ -116,7 +118,7 @@ template <typename T> __global__ void __launch_bounds__(MAX_ROW_THREADS) cross_e
     });
     float largest = over_block<Larger>(own_largest);
     float total = over_block(own_total * exponential(own_largest - largest));
-    if (threadIdx.x == 0) a.losses[blockIdx.x] = logf(total) + (largest - of_label);
+    if (has_label) a.losses[blockIdx.x] = logf(total) + (largest - of_label);
     if (!a.weights) return;
     float weight = a.weights[blockIdx.x], share = weight / total;
     along_logits(logits, a.vocabulary, [&](int column, int count) {

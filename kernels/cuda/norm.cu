@@ -1,6 +1,6 @@
 /* Residual sums, LayerNorm and RMSNorm.
- * A norm gives a block one row at a time and passes over it two or three times. Only the first pass leaves the caches,
- * and the block asks for its next row beforehand, so memory stays busy while the block adds up. */
+ * A norm gives a block one row at a time and passes over it two or three times, with no limit on its width. The block
+ * first asks for all of the row at once, so the passes find it in a cache. */
 #include <assert.h>
 
 #include "kernels/cuda/reduce.cuh"
@@ -15,18 +15,20 @@ template <typename T> __device__ Floats scaled(const Residual &a, Spot at, float
     return product;
 }
 
-static __device__ float keep_of(const Residual &a, int64_t row) { return a.keep ? a.keep[row / a.rows_per_keep] : 1; }
+static __device__ float keep_of(const Residual &a, int64_t row) {
+    return a.keep ? a.keep[(unsigned)row / (unsigned)a.rows_per_keep] : 1;
+}
 
-template <typename T> __device__ void add_branch(const Residual &a, Spot at) {
+template <typename T> __device__ void add_branch(const Residual &a, Spot at, float keep) {
     const Pack<T> x = load<T>(a.x, at.index, at.count), branch = load<T>(a.branch, at.index, at.count);
-    Floats total = scaled(a, at, keep_of(a, at.row), branch);
+    Floats total = scaled(a, at, keep, branch);
     total += x;
     store<T>(a.sum, at.index, at.count, total);
 }
 
 template <typename T> __global__ void residual_kernel(Residual a) {
     Spot at = own_pack(a.rows, a.width);
-    if (at.count) add_branch<T>(a, at);
+    if (at.count) add_branch<T>(a, at, keep_of(a, at.row));
 }
 
 void residual(const Residual *a, Stream *stream) {
@@ -49,11 +51,11 @@ void residual_backward(const Residual *a, Stream *stream) {
     launch_down_columns("residual_backward", TYPED(residual_backward_kernel, a->type), *a, a->d_scale, stream);
 }
 
-template <typename T> __device__ void prefetch_next_row(const Norm &a, const void *array, int64_t row) {
-    int64_t next = row + gridDim.x;
-    if (next < a.rows)
-        along_row(a.width, [&](int column, int) { prefetch((const T *)array + next * a.stride + column); });
+template <typename T> __device__ void prefetch_row(const Norm &a, const void *array, int64_t row) {
+    along_row(a.width, [&](int column, int) { prefetch((const T *)array + row * a.stride + column); });
 }
+
+static __device__ float mean_of(const Norm &a, float total) { return __fdividef(total, (int)a.width); }
 
 /* What the norm subtracts. The variance needs a pass of its own after this, or a large mean would cancel it. */
 template <typename T> __device__ float centre_of(const Norm &a, int64_t row) {
@@ -63,7 +65,7 @@ template <typename T> __device__ float centre_of(const Norm &a, int64_t row) {
         const Pack<T> x = load<T>(a.x, row * a.stride + column, count);
         UNROLL for (int i = 0; i < PACK; i++) total += x[i];
     });
-    return over_block(total) / a.width;
+    return mean_of(a, over_block(total));
 }
 
 template <typename T> __device__ Floats centred(const Norm &a, int64_t index, int count, float centre) {
@@ -73,35 +75,31 @@ template <typename T> __device__ Floats centred(const Norm &a, int64_t index, in
     return difference;
 }
 
-template <typename T> __device__ void norm_row(const Norm &a, int64_t row) {
-    int64_t start = row * a.stride;
+/* A thread reads back only the part of the residual sum that it wrote itself, so no barrier lies between. */
+template <typename T> __global__ void __launch_bounds__(MAX_ROW_THREADS, 2) norm_kernel(Norm a, Residual first) {
+    int64_t row = blockIdx.x, start = row * a.stride;
+    prefetch_row<T>(a, a.first ? first.x : a.x, row);
+    if (a.first) {
+        prefetch_row<T>(a, first.branch, row);
+        float keep = keep_of(first, row);
+        along_row(a.width, [&](int column, int count) {
+            add_branch<T>(first, {row, column, start + column, count}, keep);
+        });
+    }
     float centre = centre_of<T>(a, row), squares = 0;
     along_row(a.width, [&](int column, int count) {
         Floats x = centred<T>(a, start + column, count, centre);
         UNROLL for (int i = 0; i < PACK; i++) squares += x[i] * x[i];
     });
-    float factor = rsqrtf(over_block(squares) / a.width + a.epsilon);
+    float factor = rsqrtf(mean_of(a, over_block(squares)) + a.epsilon);
     along_row(a.width, [&](int column, int count) {
         const Pack<T> weight = load<T>(a.weight, column, count),
                       bias = a.bias ? load<T>(a.bias, column, count) : Pack<T>{};
-        Floats y = centred<T>(a, start + column, count, centre);
-        UNROLL for (int i = 0; i < PACK; i++) y[i] = y[i] * factor * weight[i] + bias[i];
+        const Pack<T> x = load<T>(a.x, start + column, count);
+        Floats y;
+        UNROLL for (int i = 0; i < PACK; i++) y[i] = (x[i] - centre) * factor * weight[i] + bias[i];
         store<T>(a.y, start + column, count, y);
     });
-}
-
-/* A thread reads back only the part of the residual sum that it wrote itself, so no barrier lies between. */
-template <typename T> __global__ void __launch_bounds__(MAX_ROW_THREADS, 2) norm_kernel(Norm a, Residual first) {
-    for (int64_t row = blockIdx.x; row < a.rows; row += gridDim.x) {
-        prefetch_next_row<T>(a, a.first ? first.x : a.x, row);
-        if (a.first) {
-            prefetch_next_row<T>(a, first.branch, row);
-            along_row(a.width, [&](int column, int count) {
-                add_branch<T>(first, {row, column, row * a.width + column, count});
-            });
-        }
-        norm_row<T>(a, row);
-    }
 }
 
 void norm(const Norm *arguments, Stream *stream) {
@@ -109,7 +107,7 @@ void norm(const Norm *arguments, Stream *stream) {
     if (!a.stride) a.stride = a.width;
     assert(!a.first || a.stride == a.width);
     if (a.first) a.x = a.first->sum;
-    Grid grid = block_each(min64(ceil_div(a.rows, 2), 4 * MANY_BLOCKS), a.width);
+    Grid grid = block_each(a.rows, a.width, 4); /* with fewer rounds, the sums over the block would set the pace */
     launch("norm", TYPED(norm_kernel, a.type), grid, stream, a, a.first ? *a.first : Residual{});
 }
 
@@ -130,8 +128,8 @@ template <typename T> __device__ void norm_backward_row(const Norm &a, int64_t r
         }
     });
     sums = over_block(sums);
-    float factor = rsqrtf(sums[X_X] / a.width + a.epsilon);
-    float mean_g = a.rms ? 0 : sums[G] / a.width, mean_g_n = factor * sums[G_X] / a.width;
+    float factor = rsqrtf(mean_of(a, sums[X_X]) + a.epsilon);
+    float mean_g = a.rms ? 0 : mean_of(a, sums[G]), mean_g_n = factor * mean_of(a, sums[G_X]);
     along_row(a.width, [&](int column, int count) {
         const Pack<T> d_y = load<T>(a.d_y, start + column, count), weight = load<T>(a.weight, column, count);
         Floats x = centred<T>(a, start + column, count, centre), d_x, d_y_n;
@@ -148,14 +146,15 @@ template <typename T> __device__ void norm_backward_row(const Norm &a, int64_t r
 
 /* parts is (blocks, 2, packs): each block's gradients of weight and bias. They grow in shared memory if they fit. */
 template <typename T>
-__global__ void __launch_bounds__(MAX_ROW_THREADS, sizeof(T) == 2 ? 2 : 1)
-    norm_backward_kernel(Norm a, Floats *parts, int packs, bool fit) {
+__global__ void __launch_bounds__(MAX_ROW_THREADS, 2) norm_backward_kernel(Norm a, Floats *parts, int packs, bool fit) {
     Floats *part = parts + blockIdx.x * 2 * packs, *sums = fit ? (Floats *)(shared_memory() + OVER_BLOCK_BYTES) : part;
     for (int pack = threadIdx.x; pack < packs; pack += blockDim.x) sums[pack] = sums[packs + pack] = {};
     for (int64_t row = blockIdx.x; row < a.rows; row += gridDim.x) {
-        prefetch_next_row<T>(a, a.x, row);
-        prefetch_next_row<T>(a, a.d_y, row);
-        if (a.accumulate) prefetch_next_row<T>(a, a.d_x, row);
+        if (int64_t next = row + gridDim.x; next < a.rows) { /* too few blocks run at once to wait for their own */
+            prefetch_row<T>(a, a.x, next);
+            prefetch_row<T>(a, a.d_y, next);
+            if (a.accumulate) prefetch_row<T>(a, a.d_x, next);
+        }
         norm_backward_row<T>(a, row, a.d_weight ? sums : nullptr, a.d_bias ? sums + packs : nullptr);
     }
     for (int pack = threadIdx.x; fit && pack < packs; pack += blockDim.x) {

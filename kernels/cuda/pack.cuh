@@ -50,7 +50,9 @@ template <int N> struct alignas(2 * N) Pack<bf16, N> {
 using Floats = Pack<float>;
 
 template <typename T, int N> __device__ void operator+=(Pack<float, N> &total, Pack<T, N> more) {
-    UNROLL for (int i = 0; i < N; i++) total[i] += more[i];
+    Pack<float, N> sum = total; /* whole, in case it lies in memory */
+    UNROLL for (int i = 0; i < N; i++) sum[i] += more[i];
+    total = sum;
 }
 
 /* Elements index .. index + N - 1 of an array of T. Those from `count` on are not read, and are zero. */
@@ -68,7 +70,10 @@ template <typename T, int N> __device__ void store(void *array, int64_t index, i
     T *to = (T *)array + index;
     Pack<T, N> pack = Pack<T, N>::rounded(values);
     if (count >= N && (uintptr_t)to % alignof(Pack<T, N>) == 0) {
-        *(Pack<T, N> *)to = pack;
+        uint32_t words[sizeof pack / 4];
+        memcpy(words, &pack, sizeof pack);
+        if constexpr (sizeof pack < 16) *(Pack<T, N> *)to = pack;
+        UNROLL for (int i = 0; i < (int)sizeof pack / 16; i++) store_chunk((uint4 *)to + i, words + 4 * i);
         return;
     }
     UNROLL for (int i = 0; i < N; i++) {

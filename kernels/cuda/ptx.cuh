@@ -30,7 +30,8 @@ template <int BYTES> __device__ void copy_async(void *to, const void *from, bool
     uint32_t target = shared_address(to), size = present ? BYTES : 0;
     size_t source = __cvta_generic_to_global(from);
     if (BYTES == 16)
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(size) : "memory");
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(size)
+                     : "memory");
     else
         asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(size) : "memory");
 }
@@ -81,6 +82,13 @@ inline __device__ float power_of_2(float x) {
     float y;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
     return y;
+}
+
+/* 16 aligned bytes to global memory. Written in C++, this store is often split in four. */
+inline __device__ void store_chunk(void *to, const uint32_t *words) {
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(to)), "r"(words[0]),
+                 "r"(words[1]), "r"(words[2]), "r"(words[3])
+                 : "memory");
 }
 
 inline __device__ void prefetch(const void *from) {

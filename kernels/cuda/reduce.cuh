@@ -46,11 +46,13 @@ template <typename Join = Add, typename V> __device__ V over_block(V value) {
     return value;
 }
 
-/* A block to a row. Its threads take the packs in turn, in as few and as even rounds as they can. */
+/* A block to a row. Its threads take the packs in turn, in even rounds, and in more than asked only if the row is long.
+ */
 constexpr int MAX_ROW_THREADS = 512;
 
-inline Grid block_each(int64_t rows, int64_t width) {
-    int64_t packs = max64(ceil_div(width, PACK), 1), rounds = ceil_div(packs, MAX_ROW_THREADS);
+inline Grid block_each(int64_t rows, int64_t width, int64_t rounds = 1) {
+    int64_t packs = max64(ceil_div(width, PACK), 1);
+    rounds = max64(rounds, ceil_div(packs, MAX_ROW_THREADS));
     return {dim3(rows), (int)round_up(ceil_div(packs, rounds), WARP), OVER_BLOCK_BYTES};
 }
 

@@ -115,6 +115,11 @@ void mma(float (&c)[8], const Register (&a)[N], const Register (&b)[N], sim::Her
 
 inline uint32_t round_pair(float low, float high) { return float_to_bf16(low) | (uint32_t)float_to_bf16(high) << 16; }
 inline float power_of_2(float x) { return x < -126 ? 0 : exp2f(x); }
+inline void store_chunk(void *to, const uint32_t *words, sim::Here site = {}) {
+    if ((uintptr_t)to % 16) sim::refuse(site, "a store to a misaligned address");
+    memcpy(to, words, 16);
+}
+
 inline void prefetch(const void *from) { (void)*(const volatile char *)from; }
 
 } // namespace gpu
