@@ -100,8 +100,12 @@ static void cache_write(const Dataset *d, Chunk chunk, const char *path, const D
     Text entry = {0};
     text_append(&entry, &header, sizeof header);
     text_append(&entry, d->measures + chunk.first, chunk.count * sizeof(Measure));
-    for (int64_t i = 0; i < chunk.count; i++)
-        text_append(&entry, dependencies[i].files.data, dependencies[i].files.size);
+    uint64_t seen[2 * CHUNK_RECORDS] = {0}; /* questions share pictures, and one look at each is enough */
+    for (const Dependencies *each = dependencies; each < dependencies + chunk.count; each++) {
+        uint64_t hash = hash_bytes(0, each->files.data, each->files.size), *slot = &seen[hash % COUNT_OF(seen)];
+        if (*slot != hash) text_append(&entry, each->files.data, each->files.size);
+        *slot = hash;
+    }
     header.checksum = checksum_of(&entry);
     memcpy(entry.data, &header, sizeof header);
     File file = {0};

@@ -1,9 +1,12 @@
 /* A pack opens with the longest sample left, takes random ones until one does not fit, and is topped up with the best
- * fits. If it still has room it is tried again, and the fullest try is kept. */
+ * fits. If it still has room it is tried again, and the best try is kept.
+ *
+ * Tiles make lengths cluster, and then the first packs can use up the sizes that the last ones need. So when a packing
+ * is loose, sizes that ended in loose packs are given a higher price and all is packed again: sequential value
+ * correction. For a large dataset the prices are learnt on a small likeness of it. */
 #include "data/packer.h"
 
 #include <math.h>
-#include <stdbool.h>
 #include <stdlib.h>
 
 #include "base/memory.h"
@@ -11,9 +14,9 @@
 #include "base/progress.h"
 #include "base/random.h"
 
-enum { DRAWS_A_PACK = 128 };           /* no new try starts after so many samples were taken */
-static const double FULL_PACK = 0.998; /* ends the tries */
-static const double FULL_EPOCH = 0.99; /* below this, a less random packing gets its chance */
+enum { DRAWS_A_PACK = 128 }; /* no new try starts after so many samples were taken */
+enum { PRICES = 64, CORRECTIONS = 20, LIKENESS = 2000, HUGE_STOCK = 50000 };
+static const double FULL_PACK = 0.998, FULL_EPOCH = 0.99;
 
 /* The samples not yet packed. */
 typedef struct {
@@ -21,13 +24,15 @@ typedef struct {
     int32_t n_classes, *bands, n_bands; /* a band is the classes of one tile count; bands[b] is its end */
     int64_t *sums;                      /* (n_classes + 1) a Fenwick tree of the counts */
     Capacity left, limit;
-    double row_worth, tile_worth; /* the scarcer of the two fills a pack at a worth of 1 */
+    double row_share, tile_share; /* of a pack; whichever is scarcer counts */
+    double *prices;               /* (PRICES + 1) by length; NULL when all are 1 */
     uint64_t key, draws;
 } Stock;
 
 typedef struct {
     int32_t *classes;
     Capacity used;
+    double worth;
 } Try;
 
 static void restock(Stock *s, int32_t class, int64_t count) {
@@ -55,9 +60,14 @@ static bool fits(const Stock *s, const Try *try, int32_t class) {
            try->used.tiles + s->classes[class].tiles <= s->limit.tiles && try->used.samples < s->limit.samples;
 }
 
-static double worth(const Stock *s, int64_t rows, int64_t tiles) { return rows * s->row_worth + tiles * s->tile_worth; }
+static int price_of(const Stock *s, int32_t class) { return (int64_t)s->classes[class].rows * PRICES / s->limit.rows; }
 
-/* The worthiest class that has a sample left and fits, or -1. */
+static double worth(const Stock *s, int32_t class) {
+    double share = s->classes[class].rows * s->row_share + s->classes[class].tiles * s->tile_share;
+    return s->prices ? share * s->prices[price_of(s, class)] : share;
+}
+
+/* Of each band's longest sample that fits, the worthiest; or -1. */
 static int32_t best_fit(const Stock *s, const Try *try) {
     int32_t best = -1;
     for (int32_t band = 0, first = 0; band < s->n_bands; first = s->bands[band++]) {
@@ -72,9 +82,7 @@ static int32_t best_fit(const Stock *s, const Try *try) {
         }
         int64_t before = count_before(s, low);
         int32_t class = before > 0 ? class_at(s, before - 1) : -1;
-        if (class >= first && (best < 0 || worth(s, s->classes[class].rows, s->classes[class].tiles) >
-                                               worth(s, s->classes[best].rows, s->classes[best].tiles)))
-            best = class;
+        if (class >= first && (best < 0 || worth(s, class) > worth(s, best))) best = class;
     }
     return best;
 }
@@ -82,7 +90,7 @@ static int32_t best_fit(const Stock *s, const Try *try) {
 static void take(Stock *s, Try *try, int32_t class) {
     restock(s, class, -1);
     APPEND(try->classes, try->used.samples, class);
-    try->used.rows += s->classes[class].rows, try->used.tiles += s->classes[class].tiles;
+    try->used.rows += s->classes[class].rows, try->used.tiles += s->classes[class].tiles, try->worth += worth(s, class);
 }
 
 /* Leaves the stock as it was. */
@@ -99,48 +107,101 @@ static Try try_pack(Stock *s, bool at_random) {
     return try;
 }
 
-static Try next_pack(Stock *s, bool greedy_first) {
+static Try next_pack(Stock *s) {
     const double minor = 1e-3; /* the other resource breaks ties */
     bool tiles_are_scarcer = (double)s->left.tiles * s->limit.rows > (double)s->left.rows * s->limit.tiles;
-    s->row_worth = (tiles_are_scarcer ? minor : 1) / s->limit.rows;
-    s->tile_worth = (tiles_are_scarcer ? 1 : minor) / max64(1, s->limit.tiles);
-    Try best = try_pack(s, !greedy_first);
-    for (int64_t taken = best.used.samples;
-         taken < DRAWS_A_PACK && worth(s, best.used.rows, best.used.tiles) < FULL_PACK;) {
+    s->row_share = (tiles_are_scarcer ? minor : 1) / s->limit.rows;
+    s->tile_share = (tiles_are_scarcer ? 1 : minor) / max64(1, s->limit.tiles);
+    Try best = try_pack(s, !s->prices);
+    for (int64_t taken = best.used.samples; taken < DRAWS_A_PACK && (s->prices || best.worth < FULL_PACK);) {
         Try try = try_pack(s, true);
         taken += try.used.samples + 1;
-        bool better = worth(s, try.used.rows, try.used.tiles) > worth(s, best.used.rows, best.used.tiles);
-        free(better ? best.classes : try.classes);
-        if (better) best = try;
+        free(try.worth > best.worth ? best.classes : try.classes);
+        if (try.worth > best.worth) best = try;
     }
     return best;
 }
 
-/* Empties the stock, after filling it from the classes. *fill is of the scarcer resource. */
-static Lists pack_all(Stock *s, bool greedy_first, double *fill) {
-    for (int32_t class = 0; class < s->n_classes; class ++) restock(s, class, s->classes[class].count);
-    double fewest = fmax(ceil_div(s->left.rows, s->limit.rows), ceil_div(s->left.tiles, max64(1, s->limit.tiles)));
+/* Adds the pack, if the stock still has all of it. */
+static bool add_pack(Stock *s, const Try *pack, Lists *packs) {
+    int64_t taken = 0, at = packs->starts[packs->count];
+    for (; taken < pack->used.samples &&
+           count_before(s, pack->classes[taken] + 1) > count_before(s, pack->classes[taken]);
+         taken++)
+        restock(s, packs->items[at + taken] = pack->classes[taken], -1);
+    if (taken == pack->used.samples) return packs->starts[++packs->count] = at + taken, true;
+    while (taken > 0) restock(s, pack->classes[--taken], 1);
+    return false;
+}
+
+/* Fills the stock with one in every `thinning` samples, and packs it all. A huge stock uses a find several times. */
+static Lists pack_all(Stock *s, int64_t thinning) {
+    for (int64_t class = 0, seen = 0; class < s->n_classes; seen += s->classes[class ++].count)
+        restock(s, class, (seen + s->classes[class].count) / thinning - seen / thinning);
     Lists packs = {NEW(int32_t, s->left.samples), NEW(int64_t, s->left.samples + 1), 0};
-    for (int64_t at = 0; s->left.samples > 0; packs.starts[++packs.count] = at, progress_tick()) {
-        Try pack = next_pack(s, greedy_first);
-        for (int64_t i = 0; i < pack.used.samples; i++) restock(s, packs.items[at++] = pack.classes[i], -1);
+    for (int64_t copies = ceil_div(s->left.samples, HUGE_STOCK); s->left.samples > 0; progress_tick()) {
+        Try pack = next_pack(s);
+        for (int64_t made = 0; made < copies && add_pack(s, &pack, &packs);) made++;
         free(pack.classes);
     }
-    *fill = packs.count ? fewest / packs.count : 1;
     return packs;
 }
 
-Lists pack_classes(const SizeClass *classes, int32_t n_classes, Capacity limit, uint64_t key) {
+/* How many packs the items from `first` to before `end` would fill, by the scarcer resource. */
+static double volume(const Stock *s, const Lists *packs, int64_t first, int64_t end) {
+    double rows = 0, tiles = 0;
+    for (int64_t i = packs->starts[first]; i < packs->starts[end]; i++)
+        rows += s->classes[packs->items[i]].rows, tiles += s->classes[packs->items[i]].tiles;
+    return fmax(rows / s->limit.rows, tiles / max64(1, s->limit.tiles));
+}
+
+static bool is_tight(const Stock *s, const Lists *packs) {
+    return ceil(volume(s, packs, 0, packs->count)) >= FULL_EPOCH * packs->count;
+}
+
+static void correct_prices(Stock *s, const Lists *packs) {
+    double fills[PRICES + 1] = {0}, counts[PRICES + 1] = {0};
+    for (int64_t pack = 0; pack < packs->count; pack++) {
+        double fill = volume(s, packs, pack, pack + 1);
+        for (int64_t i = packs->starts[pack]; i < packs->starts[pack + 1]; i++)
+            fills[price_of(s, packs->items[i])] += fill, counts[price_of(s, packs->items[i])]++;
+    }
+    for (int i = 0; i <= PRICES; i++) s->prices[i] *= counts[i] ? 1.5 - 0.5 * fills[i] / counts[i] : 1;
+}
+
+static void keep_fewer(Lists *best, Lists other) {
+    lists_free(other.count < best->count ? best : &other);
+    if (other.items) *best = other;
+}
+
+static void tighten(Stock *s, Lists *best) {
+    int64_t thinning = ceil_div(best->starts[best->count], LIKENESS), fewest = INT64_MAX;
+    double prices[PRICES + 1], best_prices[PRICES + 1];
+    for (int i = 0; i <= PRICES; i++) prices[i] = 1;
+    s->prices = prices;
+    for (int round = 0; round < CORRECTIONS; round++) {
+        Lists packs = pack_all(s, thinning);
+        if (packs.count <= fewest) fewest = packs.count, memcpy(best_prices, prices, sizeof prices);
+        if (is_tight(s, &packs)) round = CORRECTIONS;
+        correct_prices(s, &packs);
+        if (thinning == 1)
+            keep_fewer(best, packs);
+        else
+            lists_free(&packs);
+    }
+    s->prices = best_prices;
+    if (thinning > 1 && fewest * thinning < best->count) keep_fewer(best, pack_all(s, 1));
+    s->prices = NULL;
+}
+
+Lists pack_classes(const SizeClass *classes, int32_t n_classes, Capacity limit, bool thorough, uint64_t key) {
     Stock s = {classes, n_classes, .sums = NEW(int64_t, n_classes + 1), .limit = limit, .key = key};
     for (int32_t end = 1; end <= n_classes; end++)
         if (end == n_classes || classes[end].tiles != classes[end - 1].tiles) APPEND(s.bands, s.n_bands, end);
-    double fill;
-    Lists mixed = pack_all(&s, false, &fill),
-          tight = fill < FULL_EPOCH ? pack_all(&s, true, &fill) : (Lists){.count = INT64_MAX};
-    bool is_tighter = tight.count < mixed.count;
-    lists_free(is_tighter ? &mixed : &tight);
+    Lists packs = pack_all(&s, 1);
+    if (thorough && !is_tight(&s, &packs)) tighten(&s, &packs);
     free(s.sums), free(s.bands);
-    return is_tighter ? tight : mixed;
+    return packs;
 }
 
 void lists_free(Lists *lists) {

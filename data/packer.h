@@ -1,5 +1,7 @@
 /* Bin packing of samples by size, and dealing by cost. Pure arithmetic: no dataset, no file. */
 #pragma once
+#include <stdbool.h>
+
 #include "base/batch.h"
 
 /* Samples of one size are interchangeable, so the packer sees only how many there are. */
@@ -18,8 +20,8 @@ typedef struct {
 void lists_free(Lists *lists);
 
 /* A list of classes for each pack, within the limit's rows, tiles and samples. The classes are sorted by tiles and
- * then by rows, and each fits a pack alone. */
-Lists pack_classes(const SizeClass *classes, int32_t n_classes, Capacity limit, uint64_t key);
+ * then by rows, and each fits a pack alone. `thorough` spends more time on a packing that comes out loose. */
+Lists pack_classes(const SizeClass *classes, int32_t n_classes, Capacity limit, bool thorough, uint64_t key);
 
 typedef struct {
     int64_t id;

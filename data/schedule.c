@@ -75,7 +75,7 @@ static void plan_packed(Schedule *s) {
     }
     Capacity limit = {o->max_packed_tokens, o->num_images_expected > 0 ? o->num_images_expected : INT32_MAX,
                       .samples = INT32_MAX};
-    s->packs = pack_classes(s->classes, s->n_classes, limit, epoch_key(s, 0, DRAW_PACKING));
+    s->packs = pack_classes(s->classes, s->n_classes, limit, true, epoch_key(s, 0, DRAW_PACKING));
     Capacity *most = &s->size.capacity;
     for (int64_t pack = 0; pack < s->packs.count; pack++) {
         int64_t rows = 0, tiles = 0, first = s->packs.starts[pack], end = s->packs.starts[pack + 1];
@@ -141,7 +141,7 @@ static Lists shuffle_into_steps(const Schedule *s, int64_t epoch) {
 static Lists pack_anew(const Schedule *s, int64_t epoch) {
     enum { SMALL_DATASET = 50000, TRIES = 4 };
     for (int try = 0; epoch > 0 && s->size.samples <= SMALL_DATASET && try < TRIES; try++) {
-        Lists packs = pack_classes(s->classes, s->n_classes, s->size.capacity,
+        Lists packs = pack_classes(s->classes, s->n_classes, s->size.capacity, false,
                                    random_key(epoch_key(s, epoch, DRAW_PACKING), try));
         if (packs.count == s->packs.count) return packs;
         lists_free(&packs);

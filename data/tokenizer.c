@@ -122,16 +122,19 @@ static void sort_marks(int32_t *points, int64_t count) {
 /* NFC, with U+FFFD for bytes that are not UTF-8. Release with free(). */
 static uint8_t *normalized(const uint8_t *text, int64_t *size) {
     enum { NFC = UTF8PROC_STABLE | UTF8PROC_COMPOSE, LONGEST_DECOMPOSITION = 4 };
+    enum { OLD_HANGUL_VOWEL = 0x11a7, STAND_IN = 0xd800 }; /* utf8proc 2.8 would drop this one after a syllable */
     int32_t *points = NULL, c, parts[LONGEST_DECOMPOSITION];
     int64_t count = 0;
     for (int64_t at = 0, length; at < *size; at += max64(length, 1)) {
         length = utf8proc_iterate(text + at, *size - at, &c);
         int64_t n = utf8proc_decompose_char(length > 0 ? c : 0xfffd, parts, COUNT_OF(parts), (int)NFC, NULL);
-        for (int64_t i = 0; i < n; i++) APPEND(points, count, parts[i]);
+        for (int64_t i = 0; i < n; i++) APPEND(points, count, parts[i] == OLD_HANGUL_VOWEL ? STAND_IN : parts[i]);
     }
     sort_marks(points, count);
     APPEND(points, count, 0); /* room for the terminator that utf8proc writes */
-    *size = utf8proc_reencode(points, count - 1, (int)NFC);
+    count = utf8proc_normalize_utf32(points, count - 1, (int)NFC);
+    for (int64_t i = 0; i < count; i++) points[i] = points[i] == STAND_IN ? OLD_HANGUL_VOWEL : points[i];
+    *size = utf8proc_reencode(points, count, (int)UTF8PROC_STABLE);
     return (uint8_t *)points;
 }
 
