@@ -12,6 +12,7 @@ bool verdict_blames(Verdict verdict, const Status *status) {
     case CAUSE_ABSENT: return !status->roll_calls && status->silence >= verdict.seconds;
     case CAUSE_SILENT:
     case CAUSE_KILLED: return status->silence >= verdict.seconds;
+    case CAUSE_CUT_OFF: return status->silence < verdict.seconds;
     case CAUSE_STUCK: return !status->waiting && status->idle >= verdict.seconds;
     default: return false;
     }
@@ -68,6 +69,15 @@ Verdict verdict_reach(const Status *seen, int count, double timeout, double over
     return failed_in_wait >= 0 ? (Verdict){CAUSE_FAILED, 0} : (Verdict){why_all_wait(seen, count), timeout};
 }
 
+Verdict verdict_as_seen_from(const char *host, Verdict verdict, const Status *seen, int count) {
+    int lost = 0;
+    for (const Status *s = seen; s < seen + count && verdict.cause == CAUSE_SILENT; s++) {
+        if (verdict_blames(verdict, s) && !strcmp(s->host, host)) return verdict;
+        lost += verdict_blames(verdict, s);
+    }
+    return 2 * lost > count ? (Verdict){CAUSE_CUT_OFF, verdict.seconds} : verdict;
+}
+
 Label name_ranks(const int *ranks, int count) {
     Label names = {""};
     for (int first = 0, last; first < count; first = last + 1) {
@@ -92,12 +102,14 @@ static Label what_happened(Cause cause, const Status *culprit) {
     if (cause == CAUSE_ABSENT) return label("did not come to the roll call in %.0f s", culprit->silence);
     if (cause == CAUSE_SILENT) return label("stopped answering for %.0f s", culprit->silence);
     if (cause == CAUSE_STUCK) return label("made no progress for %.0f s", culprit->idle);
+    if (cause == CAUSE_CUT_OFF) return label("lost contact with the other hosts");
     if (cause == CAUSE_FAILED) return label("failed");
     return cause == CAUSE_CRASHED ? label("crashed (%s)", strsignal(culprit->signal)) : label("was killed");
 }
 
 static const char *const advice[] = {
     [CAUSE_FAILED] = "",
+    [CAUSE_CUT_OFF] = "Its link is down, unless all of those hosts are.\n",
     [CAUSE_CRASHED] = "That is a bug, or faulty hardware. `lockstep replay` reruns the step in one process.\n",
     [CAUSE_ABSENT] = "Check that each host is up, starts the same command and can reach the others.\n",
     [CAUSE_SILENT] = "Its process is stopped or dead, or its host or its link is down.\n",

@@ -4,10 +4,11 @@
 
 typedef enum {
     NO_CAUSE,
-    CAUSE_FAILED, /* a rank said so */
-    CAUSE_ABSENT, /* it never came to the roll call */
-    CAUSE_SILENT, /* its watchdog no longer answers */
-    CAUSE_KILLED, /* its record ends early; this and the next are known only afterwards */
+    CAUSE_FAILED,  /* a rank said so */
+    CAUSE_ABSENT,  /* it never came to the roll call */
+    CAUSE_SILENT,  /* its watchdog no longer answers */
+    CAUSE_CUT_OFF, /* it is among the few that still answer */
+    CAUSE_KILLED,  /* its record ends early; this and the next are known only afterwards */
     CAUSE_CRASHED,
     CAUSE_STUCK, /* it neither waits nor advances */
     CAUSE_DIVERGED,
@@ -22,6 +23,8 @@ typedef struct {
 
 /* `seen` is in rank order, and may hold only some ranks. One that has been silent for `overdue` has missed its turn. */
 Verdict verdict_reach(const Status *seen, int count, double timeout, double overdue);
+/* A rank that has lost most of those it hears from, all on other hosts, is more likely cut off than they are dead. */
+Verdict verdict_as_seen_from(const char *host, Verdict verdict, const Status *seen, int count);
 bool verdict_blames(Verdict verdict, const Status *status);
 bool verdict_blames_any(Verdict verdict, const Status *seen, int count);
 /* The first line names the ranks at fault, and no line names another. */

@@ -17,6 +17,7 @@
 #include "base/memory.h"
 #include "base/progress.h"
 #include "dist/fault.h"
+#include "dist/sign_in.h"
 #include "dist/verdict.h"
 #include "dist/wire.h"
 
@@ -37,7 +38,8 @@ static Status own = {.ranks = 1};
 static Place host_place = {.phase = "starting"};
 static double clock_offset;
 static uint64_t last_progress;
-static Path output;
+static Path output, sign_folder;
+static Label absentees;
 
 static Status *seen; /* a judge has every rank here; the others have the judges and themselves */
 static int n_seen;
@@ -252,6 +254,7 @@ static void judge(double elapsed, double *standing) {
     Status *scene = due ? memcpy(NEW(Status, n_seen), seen, n_seen * sizeof *seen) : NULL;
     pthread_mutex_unlock(&lock);
     if (!scene) return;
+    verdict = verdict_as_seen_from(own.host, verdict, scene, n_seen);
     for (int i = 0; i < n_seen; i++)
         if (verdict.cause == CAUSE_SILENT && verdict_blames(verdict, &scene[i]))
             flight_refresh(&scene[i], scene[seat_of(own.rank)].run);
@@ -261,22 +264,48 @@ static void judge(double elapsed, double *standing) {
 }
 
 /* With no side channel nobody can be asked. The turns differ so that the launcher ends the rest after one message. */
+static double deadline_alone(const Status *status) {
+    return status->timeout + (status->ranks == 1 ? 0 : status->rank == 0 ? 1.5 : 2.5 + fmin(status->rank, 10) / 10);
+}
+
+static bool still_joining_at(double seconds) {
+    while (stage == JOINING && observed().idle < seconds) sleep_seconds(BEAT_SECONDS);
+    return stage == JOINING;
+}
+
+/* A thread of its own, since the folder may hang too. The first rank whose turn comes collects every file. */
+static void *find_absentees(void *folder) {
+    Status status = observed();
+    if (!still_joining_at(status.timeout / 2) || !sign_in(folder, status.rank)) return NULL;
+    bool stuck = still_joining_at(deadline_alone(&status) - 0.5), first = sign_out(folder, status.rank);
+    Label names = stuck && first ? sign_absentees(folder, (World){status.rank, status.ranks}) : (Label){""};
+    pthread_mutex_lock(&lock);
+    absentees = names;
+    own.ending |= stuck && !first;
+    pthread_mutex_unlock(&lock);
+    return NULL;
+}
+
 static void judge_alone(const Status *status, Stage now) {
-    double turn = status->ranks == 1 ? 0 : status->rank == 0 ? 1.5 : 2.5 + fmin(status->rank, 10) / 10;
-    if (status->idle < status->timeout + turn) return;
-    end_job(format_string("stuck in MPI's own %s for %.0f s, as seen from host %s. %s\n",
-                          now == JOINING ? "start-up" : "finalisation", status->idle, status->host,
-                          now == JOINING ? "Some rank was never started or cannot be reached: check the launcher's "
-                                           "hosts, the firewall and MPI's choice of network interface."
-                                         : "The job's own work was done."),
-            1);
+    if (status->idle < deadline_alone(status) || status->ending) return;
+    Text report = {0};
+    pthread_mutex_lock(&lock);
+    if (absentees.text[0])
+        text_printf(&report, "%s did not sign in at the output folder, and the rest are ", absentees.text);
+    pthread_mutex_unlock(&lock);
+    text_printf(&report, "stuck in MPI's own %s after %.0f s, as seen from host %s\n%s\n",
+                now == JOINING ? "start-up" : "finalisation", status->idle, status->host,
+                now == JOINING ? "Some rank was never started or cannot be reached. Check the launcher's hosts, the "
+                                 "firewall and MPI's choice of network interface."
+                               : "The job's own work was done.");
+    end_job(report.data, 1);
 }
 
 static void *watch(void *unused) {
     double before = clock_seconds(), standing = 0, since_the_end = 0;
     for (; stage != UNWATCHED; sleep_seconds(BEAT_SECONDS)) {
         /* Time for which this process was suspended counts against nobody. */
-        double now = clock_seconds(), elapsed = fmin(now - before, 0.5);
+        double now = clock_seconds(), elapsed = fmin(now - before, fmin(0.5, own.timeout / 4));
         before = now;
         pthread_mutex_lock(&lock);
         own.idle += elapsed;
@@ -321,9 +350,11 @@ static void catch_crashes(void) {
     for (int i = 0; i < COUNT_OF(signals); i++) sigaction(signals[i], &action, &earlier_actions[signals[i]]);
 }
 
-static void start_thread(pthread_t *thread, void *(*function)(void *), void *argument) {
-    if (pthread_create(thread, NULL, function, argument) != 0)
+static pthread_t start_thread(void *(*function)(void *), void *argument) {
+    pthread_t thread;
+    if (pthread_create(&thread, NULL, function, argument) != 0)
         end_job("cannot start the watchdog's thread; raise `ulimit -u`\n", 1);
+    return thread;
 }
 
 static void enter_stage(Stage next) {
@@ -344,7 +375,7 @@ static void take_seats(World world) {
     pthread_mutex_unlock(&lock);
     enter_stage(JOINED);
     if (world.ranks > 1)
-        start_thread(&courier, carry_messages, peers);
+        courier = start_thread(carry_messages, peers);
     else
         free(peers);
 }
@@ -365,6 +396,8 @@ static void roll_call(int number) {
     move_to(&before);
 }
 
+void watchdog_sign_in_at(const char *output_folder) { sign_folder = path_join("", output_folder ? output_folder : ""); }
+
 bool watchdog_start(World *world, double stall_seconds, const char *fault, Error *err) {
     struct timeval now;
     gettimeofday(&now, NULL);
@@ -373,12 +406,11 @@ bool watchdog_start(World *world, double stall_seconds, const char *fault, Error
                    .ranks = world->ranks};
     gethostname(own.host, sizeof own.host - 1);
     clock_offset = -clock_seconds();
-    pthread_t watcher;
-    enter_stage(JOINING);
-    start_thread(&watcher, watch, NULL);
-    pthread_detach(watcher);
     bool ok = fault_arm(fault, *world, err);
-    if (ok) watchdog_phase("launching", 0);
+    if (ok && world->ranks != 1) fault_at_phase("launching", 0); /* unwatched, like a rank that never started */
+    enter_stage(JOINING);
+    pthread_detach(start_thread(watch, NULL));
+    if (sign_folder.text[0] && world->ranks > 1) pthread_detach(start_thread(find_absentees, sign_folder.text));
     if (!ok || !world_start(world, err)) {
         enter_stage(UNWATCHED);
         if (own.rank > 0) sleep_seconds(2); /* rank 0 says it, and most launchers then end the rest */

@@ -5,6 +5,8 @@
 
 #include "dist/transport.h"
 
+/* Optional, before the start. If MPI's own start-up hangs, the ranks find out in this folder who is missing. */
+void watchdog_sign_in_at(const char *output_folder);
 /* Joins the other ranks under a deadline, takes the roll call, and starts watching. If a rank is absent it says which
  * and exits 3. `fault` is the --fault flag, or NULL; false means that it cannot be understood. */
 bool watchdog_start(World *world, double stall_seconds, const char *fault, Error *err);

@@ -72,6 +72,7 @@ static int run_alone(const Command *command, Options *options, bool parsed, Erro
 static int run_on_ranks(const Command *command, Options *options, bool parsed, Error *err) {
     World world;
     Error start_err;
+    watchdog_sign_in_at(options->output_dir);
     if (!watchdog_start(&world, options->stall_timeout, options->fault, &start_err))
         return error_report(&start_err, EXIT_BAD_INPUT);
     if (!agree(world, parsed && options_for_ranks(options, world.ranks, err), err))

@@ -227,7 +227,7 @@ static void explain_cut_image(const Paste *paste, Findings *findings) {
 static void explain_asides(const Paste *paste, Findings *findings) {
     if (paste->steps >= 0)
         note(&findings->follows, "By the progress bar, %s.",
-             paste->steps ? label("%lld steps had finished", (long long)paste->steps).text : "no step had finished");
+             paste->steps ? label("step %lld had finished", (long long)paste->steps).text : "no step had finished");
     int stopped = match_count(&paste->flat, "Sending process \\d+ closing signal SIGTERM");
     if (stopped)
         note(&findings->follows, "The launcher then stopped %d other process%s.", stopped, stopped > 1 ? "es" : "");

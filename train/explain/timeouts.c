@@ -103,10 +103,10 @@ static int64_t seconds_of_day(Label time) {
 /* Notes a save that began after the last sign of training and is not seen to end, unless its rank has timed out too. */
 static bool explain_save(const Paste *paste, const RankSet *waiting, Findings *findings) {
     const char *pattern =
-        "(?i) ^ (?= (?: .*? (\\d\\d:\\d\\d:\\d\\d) )? ) (?= (?: .*? \\brank [\\ =:_]? (\\d+) )? ) (?: .* ( 'loss' | "
+        "(?i) ^ (?= (?: .* \\b (\\d\\d:\\d\\d:\\d\\d) )? ) (?= (?: .*? \\brank [\\ =:_]? (\\d+) )? ) (?: .* ( 'loss' | "
         "\\bloss[=:] | \\bsaved\\b"
         " | (?:finished|done) \\ (?:saving|writing) | (?:checkpoint|save) \\ (?:complete|done|finished) )"
-        " | .* \\b (?:saving|writing) \\b .* (?:checkpoint|ckpt|model|state) ) .*";
+        " | .* \\b (?:saving|writing) \\b .* (?:check|point|ckpt|model|state) ) .*";
     int64_t rank = -1, began = -1, timed_out = -1;
     bool saving = false;
     for (Match m = match(&paste->lines, pattern); match_next(&m);)

@@ -6,6 +6,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "base/file.h"
 #include "base/memory.h"
 #include "base/progress.h"
 #include "base/random.h"
@@ -14,6 +15,7 @@
 static World world;
 static int64_t serial;
 static double timeout;
+static const char *folder;
 static Error err;
 
 static Group everyone(void) { return (Group){world.ranks, 1}; }
@@ -49,7 +51,7 @@ static void three_steps(void) {
 
 static void endless(void) {
     step(1);
-    if (world.rank == 0) puts("running"), fflush(stdout);
+    if (world.rank == 0) must(file_write_all(path_join(folder, "running").text, "yes", 3, &err));
     for (int64_t i = 2;; i++) step(i);
 }
 
@@ -188,9 +190,11 @@ int main(int argc, char **argv) {
                   SCENE(cost)};
     assert(argc >= 4);
     timeout = strtod(argv[2], NULL);
+    folder = argv[3];
+    watchdog_sign_in_at(folder);
     if (!watchdog_start(&world, timeout, argv[4], &err)) return error_report(&err, EXIT_BAD_INPUT);
     signal(SIGTERM, ignore); /* as the trainer does, to save first */
-    must(watchdog_record_in(argv[3], &err));
+    must(watchdog_record_in(folder, &err));
     gather("flags", 8);
     for (int i = 0; i < COUNT_OF(scenes); i++)
         if (!strcmp(argv[1], scenes[i].name)) return scenes[i].play(), watchdog_finish(0);
