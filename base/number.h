@@ -34,3 +34,26 @@ static inline uint16_t float_to_bf16(float value) {
     uint32_t rounded = bits + 0x7fff + ((bits >> 16) & 1);
     return (uint16_t)(((bits & 0x7fffffff) > 0x7f800000 ? bits | 0x400000 : rounded) >> 16);
 }
+
+/* For arrays of fp32 or bf16 in host memory. */
+static inline float load_element(const void *array, int64_t index, Type type) {
+    return type == TYPE_F32 ? ((const float *)array)[index] : bf16_to_float(((const uint16_t *)array)[index]);
+}
+
+static inline void store_element(void *array, int64_t index, Type type, float value) {
+    if (type == TYPE_F32)
+        ((float *)array)[index] = value;
+    else
+        ((uint16_t *)array)[index] = float_to_bf16(value);
+}
+
+/* Elements first .. end - 1. */
+typedef struct {
+    int64_t first, end;
+} Range;
+
+static inline int64_t range_size(Range range) { return max64(range.end - range.first, 0); }
+static inline Range range_overlap(Range a, Range b) {
+    Range both = {max64(a.first, b.first), min64(a.end, b.end)};
+    return both;
+}

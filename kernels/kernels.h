@@ -127,7 +127,8 @@ typedef struct {
     int64_t rows, width, stride;
     float epsilon;
     bool rms, accumulate;
-    const Residual *first; /* forward only; a host pointer or NULL. Runs fused before the norm, and x is its sum. */
+    const Residual *first; /* forward only; a host pointer or NULL. Runs fused before the norm: x is its sum,
+                              and y may be its branch. */
 } Norm;
 
 /* rope:          qk = RoPE(RMSNorm of each q and k head of qkv). Element j of a head turns with element j + d/2.

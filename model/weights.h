@@ -1,0 +1,44 @@
+/* Between files and buffers. Everything works on a range of one buffer, so nobody needs room for a whole model. */
+#pragma once
+#include "model/parameters.h"
+
+/* Where values come from: for each tensor, the first of these that has it. */
+typedef struct {
+    TensorFiles state;   /* a checkpoint's masters or moments */
+    TensorFiles adapter; /* a peft adapter */
+    TensorFiles model;
+    uint64_t seed; /* for a tensor that none has: new adapters, and `lockstep init` */
+} WeightSource;
+
+void weight_source_close(WeightSource *source);
+
+/* The name of a tensor in a file: peft's if the file is, or belongs with, an adapter. */
+static inline const char *tensor_name(const Tensor *t, bool in_adapter) {
+    return in_adapter ? t->adapter_name : t->name;
+}
+
+/* Fail unless the files hold exactly the expected tensors, each in its shape. The message names the tensor. */
+bool weights_check_model(const Parameters *parameters, const TensorFiles *files, Error *err);
+bool weights_check_adapter(const Parameters *parameters, const TensorFiles *files, Error *err);
+bool weights_check_state(const Parameters *parameters, const TensorFiles *files, Error *err);
+
+/* Fills `out` with a range of a buffer. The gaps between tensors are zero. */
+bool weights_read(const Parameters *parameters, WeightSource *source, int buffer, Range range, Type type, void *out,
+                  Error *err);
+/* Adds scale * B A, from source->adapter, to the adapted weights in a range of a buffer. */
+bool weights_merge(const Parameters *parameters, WeightSource *source, int buffer, Range range, float *values,
+                   Error *err);
+
+/* A safetensors file of whole buffers, which may be written in any order. */
+typedef struct {
+    File file;
+    Type type;
+    int64_t *offsets; /* in the file, of each of the table's tensors */
+} WeightFile;
+
+bool weight_file_create(WeightFile *file, const Parameters *parameters, const char *path, const int *buffers,
+                        int n_buffers, bool in_adapter, Type type, Error *err);
+/* `values` is a range of one of its buffers, in the file's type. */
+bool weight_file_write(WeightFile *file, const Parameters *parameters, int buffer, Range range, const void *values,
+                       Error *err);
+bool weight_file_finish(WeightFile *file, Error *err); /* syncs and closes */
