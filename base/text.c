@@ -91,6 +91,8 @@ Label human_bytes(double bytes) {
     return label("%.*f %s", unit > 0, bytes, units[unit]);
 }
 
+Label hex(uint64_t hash) { return label("%016llx", (unsigned long long)hash); }
+
 Label escaped(const char *string) {
     Text text = {0};
     text_append_escaped(&text, string, strnlen(string, 2 * sizeof(Label)));

@@ -29,4 +29,5 @@ typedef struct {
 
 PRINTF_LIKE(1) Label label(const char *format, ...);
 Label human_bytes(double bytes);
+Label hex(uint64_t hash);          /* 16 digits */
 Label escaped(const char *string); /* cut with "..." if long */

@@ -9,6 +9,9 @@
 void share(World world, const char *what, const void *mine, void *all, int64_t bytes);
 /* Appends rank r's text to all[r]. */
 void share_texts(World world, const char *what, const Text *mine, Text *all);
+/* The same for a string. Release the result with texts_free(). */
+Text *share_string(World world, const char *what, const char *mine);
+void texts_free(Text *texts, int count);
 /* Gives every rank the bytes of rank 0. */
 void share_from_first(World world, const char *what, void *bytes, int64_t size);
 

@@ -51,20 +51,20 @@ static void add_labels(const Model *m, PackRecord *r, const int32_t *labels, int
 
 static void add_rows(const Model *m, PackRecord *r, const int32_t *tokens, PackedSample sample, uint64_t key) {
     const Input *in = &r->input;
-    int64_t slot = r->tiles * m->tile_tokens;
+    int64_t slot = r->tiles * m->tile_tokens, end = slot + sample.tiles * m->tile_tokens;
     for (int64_t t = 0, row = r->rows; t < sample.rows; t++, row++) {
         assert(tokens[t] >= 0 && tokens[t] < m->text->vocabulary);
         in->tokens[row] = tokens[t];
         in->positions[row] = t;
         if (in->keys) in->keys[row] = random_key(random_key(key, DRAW_TEXT_ROW), t);
-        if (tokens[t] != m->options.image_token || !sample.tiles) {
+        if (tokens[t] != m->options.image_token || slot == end) { /* a generated one has no tile */
             in->word_rows[r->n_words++] = row;
             continue;
         }
         if (in->keys) in->slot_keys[slot] = in->keys[row];
         in->slots[slot++] = row;
     }
-    assert(slot == (r->tiles + sample.tiles) * m->tile_tokens);
+    assert(slot == end);
 }
 
 static void add_tiles(const Model *m, PackRecord *r, int64_t tiles, uint64_t key) {

@@ -14,6 +14,7 @@ int command_explain(Options *options);
 int command_train(Options *options, World world);
 int command_eval(Options *options, World world);
 int command_init(Options *options, World world);
+int command_merge(Options *options, World world);
 int command_generate(Options *options, World world);
 int command_replay(Options *options, World world);
 int command_repro(Options *options, World world);

@@ -37,6 +37,7 @@ static const Command COMMANDS[] = {
     {"eval", "[FILE.json] FLAGS", "Measure the loss on held-out data", NULL, command_eval},
     {"generate", "[FILE.json] FLAGS", "Answer a question about a picture, greedily", NULL, command_generate},
     {"init", "[FILE.json] FLAGS", "Write a model with random weights for a config", NULL, command_init},
+    {"merge", "[FILE.json] FLAGS", "Write a model with --adapters merged into its weights", NULL, command_merge},
     {"tokenize", "FLAGS < FILE.jsonl", "Print the token ids of each line's \"text\"", command_tokenize, NULL},
     {"explain", "PATH...", "Say why a job hung, from its output folder or its logs", command_explain, NULL},
     {"repro", "NAME [FLAGS]", "Reproduce a publicly reported failure", NULL, command_repro},

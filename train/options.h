@@ -57,6 +57,7 @@ typedef struct Options {
     int64_t packs_per_gather; /* 0: chosen from memory */
     int64_t memory_limit;     /* bytes a rank, given as 80GB or 76GiB; 0: the device's total less a reserve */
     int64_t ranks_per_node;   /* 0: from the hosts' names; in `plan`, 8 */
+    int64_t chunk_rows;       /* 0: the device's default */
     bool experts_by_cublas;
 
     /* Files and logs */

@@ -14,13 +14,13 @@ enum {
 typedef struct {
     int64_t start; /* the sequence's first row */
     int64_t first, count;
-} Range;
+} Rows;
 
-static Range range_from(int64_t start, int64_t first, int64_t most, int64_t end) {
-    return (Range){start, first, min64(most, end - first)};
+static Rows range_from(int64_t start, int64_t first, int64_t most, int64_t end) {
+    return (Rows){start, first, min64(most, end - first)};
 }
 
-static Matrix head_of(const Attention *a, const void *tensor, int64_t stride, int64_t head, Range r) {
+static Matrix head_of(const Attention *a, const void *tensor, int64_t stride, int64_t head, Rows r) {
     Matrix whole = {a->type, tensor, .stride = stride};
     return part_of(whole, r.start + r.first, r.count, head * a->head_dim, a->head_dim);
 }
@@ -48,7 +48,7 @@ static Matrix gathered(Matrix m) {
 }
 
 /* (keys, queries), from the scaled and transposed queries. */
-static Matrix scores_of(const Attention *a, Matrix k, Matrix q_columns, Range keys, Range queries) {
+static Matrix scores_of(const Attention *a, Matrix k, Matrix q_columns, Rows keys, Rows queries) {
     Matrix scores = scratch_matrix(keys.count, queries.count);
     multiply_small(scores, A_B, k, q_columns, false);
     for (int64_t j = max64(0, queries.first + 1 - keys.first); a->causal && j < keys.count; j++)
@@ -80,8 +80,8 @@ static void advance_softmax(Running *running, Matrix scores, int64_t first) {
     for (int64_t c = 0; c < out.rows; c++) EACH(i, STRIP) row_of(out, c)[first + i] *= shrink[i];
 }
 
-static void attend_to_keys(const Attention *a, Running *running, Matrix q_columns, int64_t kv_head, Range keys,
-                           Range queries) {
+static void attend_to_keys(const Attention *a, Running *running, Matrix q_columns, int64_t kv_head, Rows keys,
+                           Rows queries) {
     int64_t mark = scratch_mark();
     Matrix p = scores_of(a, load_matrix(head_of(a, a->k, a->qk_stride, kv_head, keys)), q_columns, keys, queries);
     for (int64_t first = 0; first < queries.count; first += STRIP) advance_softmax(running, p, first);
@@ -95,7 +95,7 @@ static void attend(const void *arguments, int64_t index) {
     int64_t blocks = ceil_div(a->longest, QUERIES), block = blocks - 1 - index % blocks;
     int64_t head = index / blocks % a->heads, sequence = index / blocks / a->heads;
     int64_t start = a->starts[sequence], length = a->starts[sequence + 1] - start;
-    Range queries = range_from(start, block * QUERIES, QUERIES, length);
+    Rows queries = range_from(start, block * QUERIES, QUERIES, length);
     if (queries.count <= 0) return;
     Matrix q_columns = transposed(load_matrix(head_of(a, a->q, a->qk_stride, head, queries)), score_scale(a));
     Running running = {.out = zeros(a->head_dim, queries.count)};
@@ -120,21 +120,21 @@ KERNEL(attention, Attention) {
  * to one place. The price is that scores between different spans are computed twice, once by each owner. */
 typedef struct {
     int64_t kv_head, length;
-    Range owned;
+    Rows owned;
     Matrix d_k, d_v; /* (owned.count, head_dim) */
 } Span;
 
 typedef struct {
-    Range range;
+    Rows range;
     Matrix q, d_out;                              /* (queries, head_dim) */
     Matrix q_columns, d_out_columns, d_q_columns; /* (head_dim, queries) */
     float log_sum[QUERIES];
     float mean[QUERIES]; /* of the gradients of a query's probabilities, weighted by them: d_out · out */
 } Queries;
 
-static bool owns(const Span *span, Range r) { return r.first / SPAN == span->owned.first / SPAN; }
+static bool owns(const Span *span, Rows r) { return r.first / SPAN == span->owned.first / SPAN; }
 
-static void backward_block(const Attention *a, const Span *span, const Queries *queries, Range keys) {
+static void backward_block(const Attention *a, const Span *span, const Queries *queries, Rows keys) {
     int64_t mark = scratch_mark();
     Matrix k = load_matrix(head_of(a, a->k, a->qk_stride, span->kv_head, keys));
     Matrix v = load_matrix(head_of(a, a->v, a->v_stride, span->kv_head, keys));
@@ -156,7 +156,7 @@ static void backward_block(const Attention *a, const Span *span, const Queries *
     scratch_release(mark);
 }
 
-static Queries load_queries(const Attention *a, int64_t head, Range range) {
+static Queries load_queries(const Attention *a, int64_t head, Rows range) {
     int64_t width = a->heads * a->head_dim;
     Queries queries = {.range = range, .d_q_columns = zeros(a->head_dim, range.count)};
     queries.q = gathered(head_of(a, a->q, a->qk_stride, head, range));
@@ -170,11 +170,11 @@ static Queries load_queries(const Attention *a, int64_t head, Range range) {
     return queries;
 }
 
-static void backward_queries(const Attention *a, const Span *span, int64_t head, Range range) {
+static void backward_queries(const Attention *a, const Span *span, int64_t head, Rows range) {
     int64_t mark = scratch_mark(), end = a->causal ? range.first + range.count : span->length;
     Queries queries = load_queries(a, head, range);
     for (int64_t key = 0; key < end; key += KEYS) {
-        Range keys = range_from(range.start, key, KEYS, end);
+        Rows keys = range_from(range.start, key, KEYS, end);
         if (owns(span, range) || owns(span, keys)) backward_block(a, span, &queries, keys);
     }
     if (owns(span, range))

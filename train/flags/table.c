@@ -13,7 +13,7 @@
 #define REFUSE(names, unless, why)                                                                                     \
     { names, REFUSED, LOCAL, 0, 0, NULL, unless, why }
 
-#define TRAINING "train plan data eval generate init"
+#define TRAINING "train plan data eval generate init merge"
 #define POSITIVE "[1, 1e7]"
 
 /* Where two rows share a field, the first is the native one. */
@@ -48,7 +48,7 @@ const Flag FLAGS[] = {
     {OWN(target_modules, WORDS, RESULT), "all-linear", NULL, "endings of module names, with --tuner_type lora"},
     {OWN(lora_dropout, REAL, RESULT), "0.05", "[0, 1)", "dropout on each adapter's input"},
     {OWN(adapters, PATH, JOB), NULL, NULL, "start from this peft adapter, with its rank, alpha, targets and dropout"},
-    {OWN(merge_lora, SWITCH, JOB), "False", NULL, "save the final model whole, with the adapter merged in"},
+    {OWN(merge_lora, SWITCH, JOB), "False", NULL, "also save the model with the adapter merged in, under merged/"},
 
     SECTION("Data", TRAINING),
     {DATA(meta_path, PATH, JOB), NULL, NULL, "an InternVL meta file, which lists the datasets"},
@@ -106,6 +106,7 @@ const Flag FLAGS[] = {
     {OWN(packs_per_gather, INTEGER, JOB), "0", "[0, 65536]", "packs that pass a gathered unit; 0: from memory"},
     {OWN(memory_limit, BYTES, JOB), "0", "[0, 1e15]", "for a rank, as 80GB or 76GiB; 0: the device's, less a reserve"},
     {OWN(ranks_per_node, INTEGER, JOB), "0", "[0, 65536]", "0: from the hosts' names"},
+    {OWN(chunk_rows, INTEGER, JOB), "0", "[0, 1e6]", "rows at a time in vision layers and experts; 0: for the device"},
     {OWN(experts_by_cublas, SWITCH, JOB), "False", NULL, "one cuBLASLt product for each expert, for large experts"},
 
     SECTION("Checkpoints, evaluation and logs", TRAINING),

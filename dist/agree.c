@@ -1,0 +1,118 @@
+#include "dist/agree.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/hash.h"
+#include "base/memory.h"
+#include "dist/executor.h"
+
+void share(World world, const char *what, const void *mine, void *all, int64_t bytes) {
+    if (bytes) memmove((char *)all + world.rank * bytes, mine, bytes);
+    Plan plan = plan_share(what, world.ranks, bytes);
+    execute(&plan, &(Run){.world = world, .shared = all});
+    plan_free(&plan);
+}
+
+/* The texts go in pieces of one size, which follows from lengths that the ranks have shared. */
+void share_texts(World world, const char *what, const Text *mine, Text *all) {
+    int64_t *sizes = NEW(int64_t, world.ranks), longest = 0;
+    share(world, what, &mine->size, sizes, sizeof *sizes);
+    for (int rank = 0; rank < world.ranks; rank++) longest = max64(longest, sizes[rank]), text_extend(&all[rank], 0);
+    int64_t piece = min64(longest, max64((8 << 20) / world.ranks, 4096));
+    char *pieces = allocate(world.ranks, piece), *own = pieces + world.rank * piece;
+    for (int64_t at = 0; at < longest; at += piece) {
+        if (at < mine->size) memcpy(own, mine->data + at, min64(piece, mine->size - at));
+        share(world, what, own, pieces, piece);
+        for (int rank = 0; rank < world.ranks; rank++)
+            if (at < sizes[rank]) text_append(&all[rank], pieces + rank * piece, min64(piece, sizes[rank] - at));
+    }
+    free(pieces);
+    free(sizes);
+}
+
+void share_from_first(World world, const char *what, void *bytes, int64_t size) {
+    char *all = allocate(world.ranks, size);
+    share(world, what, bytes, all, size);
+    memcpy(bytes, all, size);
+    free(all);
+}
+
+Text *share_string(World world, const char *what, const char *mine) {
+    Text *all = NEW(Text, world.ranks);
+    share_texts(world, what, &(Text){(char *)mine, (int64_t)strlen(mine), 0}, all);
+    return all;
+}
+
+void texts_free(Text *texts, int count) {
+    for (int i = 0; i < count; i++) free(texts[i].data);
+    free(texts);
+}
+
+bool agree(World world, bool ok, Error *err) {
+    Text *messages = share_string(world, "agreement", ok ? "" : err->text[0] ? err->text : "failed");
+    int first = -1, failed = 0;
+    for (int rank = world.ranks - 1; rank >= 0; rank--)
+        if (messages[rank].size) first = rank, failed++;
+    if (failed) error_set(err, "%s", messages[first].data);
+    if (failed && failed < world.ranks && first > 0) error_prefix(err, "rank %d", first);
+    texts_free(messages, world.ranks);
+    return failed == 0;
+}
+
+/* The rank whose value most ranks have. A tie goes to the lowest. */
+static int majority(const Text *values, int ranks) {
+    int best = 0, most = 0;
+    for (int rank = 0; rank < ranks && 2 * most <= ranks; rank++) {
+        int count = 0;
+        for (int other = 0; other < ranks; other++) count += strcmp(values[rank].data, values[other].data) == 0;
+        if (count > most) best = rank, most = count;
+    }
+    return best;
+}
+
+static bool agree_on_fact(World world, const char *name, const json_t *value, Error *err) {
+    char *mine = json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(15));
+    Text *values = share_string(world, "facts", mine ? mine : "nothing"), odd = {0};
+    const char *usual = values[majority(values, world.ranks)].data;
+    for (int rank = 0; rank < world.ranks && odd.size < 1000; rank++)
+        if (strcmp(values[rank].data, usual) != 0)
+            text_printf(&odd, "rank %d has %s, ", rank, escaped(values[rank].data).text);
+    bool ok = !odd.size || fail(err,
+                                "the ranks disagree on %s: %sand the rest have %s; start every rank with the same "
+                                "command, build, model and data",
+                                name, odd.data, escaped(usual).text);
+    free(mine);
+    free(odd.data);
+    texts_free(values, world.ranks);
+    return ok;
+}
+
+bool agree_on(World world, const json_t *facts, Error *err) {
+    char *text = json_dumps(facts, JSON_SORT_KEYS);
+    uint64_t mine = hash_string(0, text), *hashes = NEW(uint64_t, world.ranks);
+    share(world, "facts", &mine, hashes, sizeof mine);
+    bool same = true;
+    for (int rank = 0; rank < world.ranks; rank++) same &= hashes[rank] == mine;
+    free(hashes);
+    free(text);
+    if (same) return true;
+
+    /* Ranks of different builds may not even have the same list, so all go by rank 0's. */
+    text = json_dumps(facts, 0);
+    Text *lists = share_string(world, "facts", world.rank == 0 ? text : "");
+    json_t *names = json_loads(lists[0].data, 0, NULL);
+    error_set(err, "the ranks disagree on their settings; start every rank with the same command and build");
+    for (void *at = json_object_iter(names); at; at = json_object_iter_next(names, at))
+        if (!agree_on_fact(world, json_object_iter_key(at), json_object_get(facts, json_object_iter_key(at)), err))
+            break;
+    json_decref(names);
+    texts_free(lists, world.ranks);
+    free(text);
+    return false;
+}
+
+int report_agreed(World world, const Error *err, int status) {
+    if (status) watchdog_remember(err);
+    return world.rank == 0 ? error_report(err, status) : status;
+}

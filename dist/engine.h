@@ -1,0 +1,47 @@
+/* One rank's share of a job: its shards, its slots and its two streams. */
+#pragma once
+#include "base/memory.h"
+#include "dist/executor.h"
+
+struct Engine {
+    const Outline *outline;
+    PlanOptions options;
+    int rank;
+
+    void *(*state)[FIELDS]; /* by buffer */
+    void **regions;
+    void *sent, *received;     /* on the device: a piece of a reduction */
+    void *outgoing, *incoming; /* pinned: a piece of a load or a save */
+    double *squares;           /* pinned, by buffer: of this rank's gradient shards, once the device has drained */
+    DeviceMarks *marks;        /* pinned */
+
+    const Backend *backend;
+    const Transport *transport;
+    Stream *streams[LANES];
+    Event **events; /* by operation */
+    int n_events;
+
+    const void **weights; /* by buffer: the arguments of a stage */
+    float **gradients;
+    const Op *collected; /* the piece that `incoming` holds */
+    AdamW update;        /* the hyperparameters that the last vote gave */
+    bool skip_update, *update_due;
+
+    bool debug;                                      /* wait for the device after every operation */
+    void (*timed)(const char *what, double seconds); /* is told the time of each exchange; may be NULL */
+    int64_t sent_bytes;                              /* so far, by the transport */
+};
+
+/* The outline is borrowed. */
+Engine *engine_create(const Outline *outline, const PlanOptions *options, int rank);
+void engine_destroy(Engine *engine);
+/* Cuts every array from the arenas, or measures them. Channels are the model's: put them in `regions`. */
+void engine_lay_out(Engine *engine, Arena *device, Arena *pinned);
+/* Once the arrays are real: makes the streams, connects the ranks' devices, and zeroes what must start at zero. Every
+ * rank gets the same answer. */
+bool engine_start(Engine *engine, const Backend *backend, double deadline_seconds, Error *err);
+
+/* Makes each buffer's next update operation apply these hyperparameters or, with NULL, only discard the gradient. */
+void engine_decide(Engine *engine, const AdamW *update);
+/* Waits until both streams are idle. */
+bool engine_drain(Engine *engine, Error *err);

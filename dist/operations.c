@@ -1,0 +1,125 @@
+/* The executor's local half: the ordering of every operation, and those that need no other rank. */
+#include "base/progress.h"
+#include "dist/engine.h"
+
+static int64_t serial; /* operations that this process has issued */
+
+static bool on_device(const Run *run, const Op *op) {
+    return op->lane != ON_HOST && run->engine->backend->asynchronous;
+}
+
+static Event *event_of(Engine *e, int at) {
+    while (e->n_events <= at) APPEND(e->events, e->n_events, NULL);
+    if (!e->events[at]) e->events[at] = e->backend->event_create();
+    return e->events[at];
+}
+
+void op_enter(Run *run, const Op *ops, int at) {
+    const Op *op = &ops[at];
+    bool is_vote = op->kind == OP_SHARE && run->engine;
+    watchdog_enter(&(Activity){++serial, is_vote ? "vote" : op_kind_name(op->kind), op->unit, op->lane, op->group});
+    if (!on_device(run, op)) return;
+    Engine *e = run->engine;
+    e->backend->range(op_describe(op).text);
+    if (op->wait >= 0) e->backend->event_wait(event_of(e, op->wait), e->streams[op->lane]);
+    e->backend->mark(&e->marks->started[op->lane], serial, e->streams[op->lane]);
+}
+
+bool op_leave(Run *run, const Op *ops, int at, Error *err) {
+    const Op *op = &ops[at];
+    if (on_device(run, op)) {
+        Engine *e = run->engine;
+        e->backend->mark(&e->marks->finished[op->lane], serial, e->streams[op->lane]);
+        if (op->signals) e->backend->event_record(event_of(e, at), e->streams[op->lane]);
+        e->backend->range(NULL);
+    }
+    watchdog_leave();
+    if (!run->engine || !run->engine->debug) return true;
+    return engine_drain(run->engine, err) || fail_within(err, "%s", op_describe(op).text);
+}
+
+static void run_stage(const Run *run, const Op *op) {
+    Engine *e = run->engine;
+    const Stage *stage = &run->outline->stages[op->subject];
+    const Access *access = op->accesses;
+    for (int i = 0; i < stage->reads.count; i++) e->weights[stage->reads.at[i]] = e->regions[access++->region];
+    for (int i = 0; i < stage->writes.count; i++) e->gradients[stage->writes.at[i]] = e->regions[access++->region];
+    run->stage(run->context, op, e->weights, e->gradients);
+    for (int i = 0; i < stage->reads.count; i++) e->weights[stage->reads.at[i]] = NULL;
+    for (int i = 0; i < stage->writes.count; i++) e->gradients[stage->writes.at[i]] = NULL;
+}
+
+static void measure(const Engine *e, int b) {
+    Placement p = placement_of(&e->outline->buffers[b], &e->options);
+    const float *shard = (float *)e->state[b][FIELD_GRADIENT] + (p.replicated ? shard_index(p, e->rank) * p.shard : 0);
+    e->squares[b] = 0; /* the device finished with it before the last vote */
+    e->backend->sum_squares(&(SumSquares){TYPE_F32, &e->squares[b], shard, p.shard}, e->streams[ON_COMPUTE]);
+}
+
+static void update_part(const Engine *e, int b, Range part, float decay, Stream *stream) {
+    AdamW adam = e->update;
+    adam.type = e->options.type, adam.count = range_size(part), adam.decay = decay;
+    float **arrays[] = {&adam.master, &adam.m, &adam.v, &adam.gradient};
+    for (Field field = 0; field < FIELDS; field++) *arrays[field] = (float *)e->state[b][field] + part.first;
+    void *source = e->regions[buffer_region(b, REGION_SOURCE)];
+    adam.copy = source == e->state[b][FIELD_WEIGHTS] ? NULL : element_at(source, part.first, adam.type);
+    if (adam.count) e->backend->adamw(&adam, stream);
+}
+
+static void update(Engine *e, int b, Stream *stream) {
+    if (!e->update_due[b]) return;
+    e->update_due[b] = false;
+    const Buffer *buffer = &e->outline->buffers[b];
+    Range held = held_range(buffer, &e->options, e->rank);
+    int64_t size = range_size(held), decayed = range_size(range_overlap(held, (Range){0, buffer->decayed}));
+    if (e->skip_update) {
+        e->backend->fill(e->state[b][FIELD_GRADIENT], 0, size * sizeof(float), stream);
+        return;
+    }
+    update_part(e, b, (Range){0, decayed}, e->update.decay, stream);
+    update_part(e, b, (Range){decayed, size}, 0, stream);
+}
+
+static bool load(const Run *run, const Op *op, Error *err) {
+    Engine *e = run->engine;
+    const Buffer *buffer = &e->outline->buffers[op->subject];
+    Placement p = placement_of(buffer, &e->options);
+    Range held = held_range(buffer, &e->options, e->rank);
+    Type type = field_type(buffer, &e->options);
+    void *state = e->state[op->subject][op->field], *source = e->regions[buffer_region(op->subject, REGION_SOURCE)];
+    Stream *stream = e->streams[ON_COMPUTE];
+    int64_t piece = e->options.staging_bytes / type_bytes(type), padding = held_elements(p) - range_size(held);
+    for (int64_t first = held.first; first < held.end; first += piece) {
+        Range range = {first, min64(first + piece, held.end)};
+        void *place = element_at(state, first - held.first, type),
+             *values = e->backend->asynchronous ? e->incoming : place;
+        if (!run->read(run->context, op, range, type, values, err)) return false;
+        if (values != place) e->backend->copy(place, values, range_size(range) * type_bytes(type), stream);
+        if (!engine_drain(e, err)) return false;
+    }
+    e->backend->fill(element_at(state, range_size(held), type), 0, padding * type_bytes(type), stream);
+    if (p.has_copy && op->field == FIELD_WEIGHTS)
+        e->backend->sum(&(Sum){e->options.type, type, source, state, held_elements(p), .parts = 1}, stream);
+    return engine_drain(e, err);
+}
+
+bool op_compute(Run *run, const Op *op, Error *err) {
+    Engine *e = run->engine;
+    switch (op->kind) {
+    case OP_FORWARD:
+    case OP_BACKWARD: run_stage(run, op); return true;
+    case OP_MEASURE: measure(e, op->subject); return true;
+    case OP_UPDATE: update(e, op->subject, e->streams[op->lane]); return true;
+    case OP_LOAD: return load(run, op, err);
+    case OP_AWAIT:
+        if (!engine_drain(e, err)) return false;
+        if (run->drained) run->drained(run->context);
+        return true;
+    case OP_WRITE: {
+        const Op *collected = e->collected;
+        e->collected = NULL;
+        return !collected || run->write(run->context, collected, e->incoming, err);
+    }
+    default: return true;
+    }
+}

@@ -1,0 +1,89 @@
+/* A plan: a flat array of operations that every rank runs from top to bottom. It is compiled from sizes and options
+ * alone, with no batch, no rank and no clock, so data can fill its buffers but can never change it. */
+#pragma once
+#include "base/text.h"
+#include "dist/shards.h"
+#include "dist/watchdog.h"
+
+typedef enum {
+    OP_BEGIN,    /* what earlier plans queued comes before all of this one */
+    OP_GATHER,   /* the shards of a buffer, into a slot */
+    OP_FORWARD,  /* a stage of the model, on one pack */
+    OP_BACKWARD, /* likewise */
+    OP_REDUCE,   /* each shard of a slot's gradient, to its owner, who adds them in rank order */
+    OP_DISPATCH, /* a channel, to the experts' owners */
+    OP_COMBINE,  /* a channel, back to the rows' owners, summed */
+    OP_MEASURE,  /* the squares of a gradient shard */
+    OP_AWAIT,    /* the host waits for the device */
+    OP_SHARE,    /* each rank's few host bytes, to all: the vote */
+    OP_UPDATE,   /* AdamW on a shard, if the last vote said so */
+    OP_LOAD,     /* a rank's own share of a buffer, from files */
+    OP_COLLECT,  /* a piece of a buffer, to the rank that writes its file */
+    OP_WRITE,    /* each rank writes the piece that it collected */
+} OpKind;
+
+/* How an operation touches a region. A region's content is a tag that says what it holds. */
+enum { CONTENT_ANY = -1, CONTENT_NONE = 0, MAX_ACCESSES = 2 * MAX_STAGE_BUFFERS + MAX_CHANNELS };
+
+typedef struct {
+    int32_t region;
+    int32_t needs, leaves; /* CONTENT_ANY: it needs nothing in particular; it leaves the tag as it was */
+    bool writes;
+} Access;
+
+typedef struct {
+    /* Its identity, with its place in the order. */
+    OpKind kind;
+    Lane lane;
+    Group group;      /* size 1 unless it is a collective */
+    const char *unit; /* borrowed */
+    Field field;
+    Type type;
+    int64_t count; /* elements from or to each member; of a collect, in all */
+    int64_t first; /* collect: where the piece starts in its buffer */
+    int pack;      /* of the step; for a collect, the file */
+
+    int subject;   /* the buffer, stage or channel */
+    bool at_state; /* of the levels of a gather or a reduce, the one that reads or adds to the rank's own shard */
+    int wait;      /* the operation on the other stream that must end first, or -1 */
+    bool signals;  /* another operation waits for this one */
+    /* A stage's are in order: the weights that it reads, then the gradients that it adds to, then channels. Those of
+     * any other operation begin with its slot or channel. */
+    int n_accesses;
+    Access accesses[MAX_ACCESSES];
+} Op;
+
+typedef struct {
+    Op *ops;
+    int n_ops, n_regions;
+} Plan;
+
+/* Forward and backward for all of a step's packs, then the vote. With an outline that has no backward, an evaluation.
+ */
+Plan plan_step(const Outline *outline, const PlanOptions *options);
+/* The update that the vote has decided. With offloading a step's plan also holds each buffer's update, just before its
+ * first use, where it overlaps compute; this plan then need run only before the weights are saved or evaluated. */
+Plan plan_update(const Outline *outline, const PlanOptions *options);
+Plan plan_share(const char *what, int ranks, int64_t bytes);
+Plan plan_load(const Outline *outline, bool with_moments);
+
+/* File i is written by rank i % ranks. */
+typedef struct {
+    const int *buffers;
+    int n_buffers;
+    Field field;
+} PlannedFile;
+
+Plan plan_save(const Outline *outline, const PlanOptions *options, const PlannedFile *files, int n_files);
+
+/* For the compilers: appends an operation with no wait, and returns it. It moves at the next call. */
+Op *plan_add(Plan *plan, Op op);
+void plan_free(Plan *plan);
+
+static inline bool is_collective(const Op *op) { return op->group.size > 1; }
+const char *op_kind_name(OpKind kind);
+Label op_describe(const Op *op);
+uint64_t plan_hash(uint64_t hash, const Plan *plan);
+int64_t plan_collectives(const Plan *plan);
+/* By each rank in a step, counting a byte once for each other rank that gets it. */
+int64_t plan_sent_bytes(const Plan *plan);

@@ -1,0 +1,185 @@
+#include "train/memory.h"
+
+#include <stdlib.h>
+
+#include "train/vote.h"
+
+static const int64_t GPU_RESERVE = (int64_t)3 << 30; /* for CUDA's context, NCCL and cuBLAS */
+static const int64_t ENOUGH_ROWS = 1 << 16; /* a gather: with more, the wire is already hidden behind compute */
+
+Settings settings_from(const Options *o, const ModelFiles *files, Capacity capacity, World world, bool on_gpu,
+                       bool training) {
+    static const double length_powers[] = {[REDUCE_TOKEN] = 0, [REDUCE_SQUARE] = 0.5, [REDUCE_SAMPLE] = 1};
+    const TextConfig *text = &files->config.text;
+    Type type = o->bf16 ? TYPE_BF16 : TYPE_F32;
+    int packs = (int)o->gradient_accumulation_steps, owners = (int)o->expert_parallel_size;
+    Settings s = {
+        .model = {.type = type,
+                  .capacity = capacity,
+                  .vision_layers = files->vision_layers,
+                  .transposed_shuffle = strcmp(o->ps_version, "v1") == 0,
+                  .drop_path_rate = o->drop_path_rate,
+                  .balance = o->router_aux_loss_coef < 0 ? text->balance : o->router_aux_loss_coef,
+                  .length_power = length_powers[o->loss_reduction],
+                  .training = training,
+                  .recompute_layers = min64(o->recompute_layers, max64(text->layers, files->vision_layers)),
+                  .chunk_rows = o->chunk_rows ? o->chunk_rows
+                                : on_gpu      ? 16384
+                                              : 4096,
+                  .packs_per_step = packs,
+                  .owners = owners,
+                  .owner = world.rank % owners,
+                  .asynchronous = on_gpu,
+                  .debug = o->debug},
+        .plan = {.ranks = world.ranks,
+                 .ranks_per_node = (int)o->ranks_per_node,
+                 .zero_stage = (int)o->zero_stage,
+                 .owners = owners,
+                 .packs_per_step = packs,
+                 .packs_per_gather = (int)min64(o->packs_per_gather, packs),
+                 .offload_optimizer = on_gpu && o->offload != OFFLOAD_NONE,
+                 .offload_weights = on_gpu && o->offload == OFFLOAD_ALL,
+                 .type = type,
+                 .vote_bytes = sizeof(Vote)},
+    };
+    s.plan.staging_bytes = max64(s.model.chunk_rows * (on_gpu ? 4096 : 1024), 256 * (int64_t)world.ranks);
+    data_normalization(&o->data, s.model.mean, s.model.deviation);
+    return s;
+}
+
+void memory_lay_out(Memory *m, void *device_block, void *pinned_block) {
+    m->device = (Arena){.block = device_block};
+    m->pinned = (Arena){.block = pinned_block};
+    engine_lay_out(m->engine, &m->device, &m->pinned);
+    model_lay_out(m->model, &m->device, &m->pinned);
+    for (int c = 0; c < MAX_CHANNELS; c++) m->engine->regions[channel_region(c)] = model_channel(m->model, c);
+}
+
+Memory memory_measure(const Parameters *parameters, const Settings *s, int rank) {
+    ModelOptions options = s->model;
+    options.packs_in_flight = s->plan.packs_per_gather;
+    Memory m = {.model = model_create(parameters, &options)};
+    m.engine = engine_create(model_outline(m.model, options.training), &s->plan, rank);
+    memory_lay_out(&m, NULL, NULL);
+    return m;
+}
+
+void memory_free(Memory *m) {
+    engine_destroy(m->engine);
+    model_destroy(m->model);
+}
+
+int64_t memory_bytes(const Memory *m, const Settings *s) {
+    return m->device.peak + (s->model.asynchronous ? 2 * (int64_t)CUDA_STREAM_BYTES : m->pinned.peak);
+}
+
+const char *purpose_name(Purpose purpose) {
+    static const char *const names[PURPOSES] = {"weights",   "gradients",   "optimizer",
+                                                "transfers", "activations", "scratch"};
+    return names[purpose];
+}
+
+void memory_describe(const Memory *m, const Settings *s, Text *text) {
+    text_printf(text, "Memory a rank: %s (", human_bytes(memory_bytes(m, s)).text);
+    for (Purpose p = 0; p < PURPOSES; p++)
+        text_printf(text, "%s%s %s", p ? ", " : "", purpose_name(p), human_bytes(m->device.peak_for[p]).text);
+    text_printf(text, ")");
+    if (s->model.asynchronous) text_printf(text, ", and %s pinned on the host", human_bytes(m->pinned.peak).text);
+}
+
+int64_t memory_limit(const Options *o, int64_t total, bool on_gpu, int local_ranks) {
+    if (o->memory_limit) return o->memory_limit;
+    return on_gpu ? total - min64(GPU_RESERVE, total / 8) : total / 5 * 4 / local_ranks;
+}
+
+static int64_t bytes_with(const Parameters *parameters, Settings s) {
+    Memory m = memory_measure(parameters, &s, 0);
+    int64_t bytes = memory_bytes(&m, &s);
+    memory_free(&m);
+    return bytes;
+}
+
+/* Adds "flags (size)" to a list if the job would fit with them. */
+static bool suggest(Text *list, const char *flags, const Parameters *parameters, Settings s, int64_t limit) {
+    int64_t bytes = bytes_with(parameters, s);
+    if (bytes <= limit) text_printf(list, "\n  %s (%s)", flags, human_bytes(bytes).text);
+    return bytes <= limit;
+}
+
+static void suggest_lora(Text *list, const Parameters *p, Settings s, int64_t limit) {
+    static char *const targets[] = {"q_proj",        "k_proj",      "v_proj",       "o_proj",
+                                    "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"};
+    ParameterOptions options = {
+        .image_size = p->options.image_size,
+        .train_adapters = true,
+        .train_projector = p->options.train_projector,
+        .first_trained_vision_layer = MAX_LAYERS,
+        .lora = {.text = {16, 2}, .dropout = 0.05, .targets = targets, .n_targets = COUNT_OF(targets)}};
+    Parameters adapted;
+    parameters_build(&adapted, &p->config, &options);
+    suggest(list, "--use_llm_lora 16 --freeze_backbone True", &adapted, s, limit);
+    parameters_free(&adapted);
+}
+
+static void suggest_smaller_packs(Text *list, const Parameters *p, Settings s, int64_t limit) {
+    for (Capacity *c = &s.model.capacity; c->rows >= 1024;) {
+        *c = (Capacity){c->rows / 2, c->tiles / 2, c->samples, min64(c->longest, c->rows / 2)};
+        Label flags = label(
+            "packs of %ld tokens and %ld tiles: --max_packed_tokens and --num_images_expected, or a smaller batch",
+            c->rows, c->tiles);
+        if (suggest(list, flags.text, p, s, limit)) return;
+    }
+}
+
+/* Each suggestion is one change to `lean`, the job with all recomputed and one pack a gather. */
+static void advise(Text *list, const Parameters *p, Settings lean, int64_t limit) {
+    if (suggest(list, "--grad_checkpoint True --packs_per_gather 1", p, lean, limit)) return;
+    Settings s = lean;
+    s.model.type = s.plan.type = TYPE_BF16;
+    suggest(list, "--bf16 True", p, s, limit);
+    s = lean, s.plan.zero_stage = 3;
+    suggest(list, "--zero_stage 3", p, s, limit);
+    s = lean, s.model.owners = s.plan.owners = 1, s.model.owner = 0;
+    suggest(list, "--expert_parallel_size 1", p, s, limit);
+    s = lean, s.plan.offload_optimizer = s.model.asynchronous;
+    if (!suggest(list, "--offload optimizer", p, s, limit)) {
+        s.plan.offload_weights = s.model.asynchronous;
+        suggest(list, "--offload all", p, s, limit);
+    }
+    if (s.model.training) suggest_lora(list, p, lean, limit);
+    suggest_smaller_packs(list, p, lean, limit);
+    for (s = lean; (s.plan.ranks *= 2) <= 4096;)
+        if (suggest(list, label("%d ranks", s.plan.ranks).text, p, s, limit)) break;
+}
+
+static bool refuse(const Parameters *p, Settings s, int64_t deepest, int64_t limit, Error *err) {
+    Text list = {0};
+    int64_t needed = bytes_with(p, s);
+    s.model.recompute_layers = deepest, s.plan.packs_per_gather = 1;
+    advise(&list, p, s, limit);
+    error_set(err, "this job needs %s a rank, and --memory_limit is %s. %s%s", human_bytes(needed).text,
+              human_bytes(limit).text,
+              list.size ? "With full recomputation it would fit with any one of:"
+                        : "No single setting makes it fit; combine more ranks, LoRA and --offload all",
+              list.size ? list.data : "");
+    free(list.data);
+    return false;
+}
+
+/* Packs a gather come first, since waiting on the wire costs more than recomputing does. */
+bool memory_fit(const Parameters *p, Settings *s, int64_t limit, Error *err) {
+    int64_t deepest = max64(p->config.text.layers, s->model.vision_layers);
+    bool choose_layers = s->model.recompute_layers < 0, choose_packs = s->plan.packs_per_gather == 0;
+    if (choose_layers) s->model.recompute_layers = deepest;
+    if (choose_packs) s->plan.packs_per_gather = 1;
+    if (bytes_with(p, *s) > limit) return refuse(p, *s, deepest, limit, err);
+
+    bool travels = s->plan.ranks > 1 ? s->plan.zero_stage >= 2 : s->plan.offload_weights;
+    int64_t most = min64(s->plan.packs_per_step, ceil_div(ENOUGH_ROWS, max64(s->model.capacity.rows, 1)));
+    for (Settings more = *s;
+         choose_packs && travels && ++more.plan.packs_per_gather <= most && bytes_with(p, more) <= limit;)
+        *s = more;
+    for (Settings less = *s; choose_layers && --less.model.recompute_layers >= 0 && bytes_with(p, less) <= limit;)
+        *s = less;
+    return true;
+}

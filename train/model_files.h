@@ -1,0 +1,24 @@
+/* The model that the flags name: its config, its table of parameters, and the files that hold its weights. */
+#pragma once
+#include "model/weights.h"
+#include "train/options.h"
+
+typedef struct {
+    Config config;
+    json_t *adapter_config; /* of --adapters, or NULL */
+    WeightSource source;
+    Parameters parameters;
+    int64_t vision_layers; /* that run */
+} ModelFiles;
+
+typedef enum { FOR_TRAINING = 1, WITH_WEIGHTS = 2 } ModelUse;
+
+/* Reads the config and the files' headers, but no weights, and checks the flags against them. It completes
+ * options->data. `use` is a set of ModelUse. Close it also after a failure. */
+bool model_files_open(ModelFiles *files, Options *options, unsigned use, Error *err);
+void model_files_close(ModelFiles *files);
+
+/* Of the config and of a sample of the weights: enough to tell one model from another, and quick on any size. */
+bool model_fingerprint(ModelFiles *files, uint64_t *fingerprint, Error *err);
+/* Whether a model folder's file of this name belongs with the weights, like a tokenizer's or transformers' code. */
+bool is_companion_file(const char *name);

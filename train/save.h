@@ -1,0 +1,41 @@
+/* Writing a model, an adapter, the optimiser's state or gradients as safetensors files. A file has one writer, which
+ * collects it piece by piece, so no rank holds more than a piece, and no two ever write one file. */
+#pragma once
+#include "train/job.h"
+
+typedef struct {
+    char *name; /* relative to the set's folder */
+    int *buffers, n_buffers;
+    Field field;
+    Type type;
+    bool in_adapter; /* its tensors have peft's names */
+} SavedFile;
+
+/* Starts as {folder, model, options}. */
+typedef struct {
+    const char *folder;
+    const ModelFiles *model;
+    const Options *options;
+    SavedFile *files;
+    int count;
+} FileSet;
+
+/* The weights in the compute type: the whole model in the layout that it came in, or its adapter. */
+void file_set_add_model(FileSet *set);
+void file_set_add_adapter(FileSet *set);
+/* One field of the trained buffers in fp32: in numbered files if it is large, unless it is to stay `whole`. */
+void file_set_add_trained(FileSet *set, const char *name, Field field, bool whole);
+int64_t file_set_bytes(const FileSet *set);
+void file_set_free(FileSet *set);
+
+/* Every rank calls this, and writes file i if i % ranks is its own number. A failure ends the job. */
+void save_shards(Job *job, const FileSet *set, double scale);
+/* The small files that go with the weights: the index, the config and the tokenizer's. */
+bool save_companions(const FileSet *set, Error *err);
+/* Moves a model from where it was written into the folder above. Its config goes last, so it loads whole or not at all.
+ */
+bool publish_model(const char *written, Error *err);
+bool is_model_file(const char *name);
+
+/* One process writes a model folder from its source: random weights, or a merged adapter. Whole or not at all. */
+bool export_model(ModelFiles *model, const Options *options, const char *folder, Error *err);
