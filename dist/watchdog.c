@@ -21,7 +21,7 @@
 #include "dist/verdict.h"
 #include "dist/wire.h"
 
-#define BEAT_SECONDS 0.05
+#define BEAT_SECONDS 0.1
 #define COPY(array, string) strncpy(array, string, sizeof(array) - 1)
 
 _Static_assert(sizeof(Status) <= MOST_POSTED_BYTES, "a status is one small message");
@@ -224,7 +224,7 @@ static _Noreturn void end_job(const char *report, int witnesses) {
     dprintf(STDERR_FILENO, "lockstep: %s%s", report, hint.text);
     flight_flush(0.5);
     if (stage == JOINED && own.ranks > 1) {
-        sleep_seconds(4 * BEAT_SECONDS); /* for the others to hear, and to note it in their records */
+        sleep_seconds(2.5 * BEAT_SECONDS); /* for the others to hear, and to note it in their records */
         wire_abort(EXIT_JOB_FAILED);
     }
     _exit(EXIT_JOB_FAILED);
@@ -249,7 +249,7 @@ static void judge(double elapsed, double *standing) {
     Verdict verdict = verdict_reach(seen, n_seen, own.timeout, overdue_seconds());
     *standing = verdict.cause ? *standing + elapsed : 0;
     /* After a sudden failure the others are given time to come to rest, and to be heard from there. */
-    double settling = verdict.cause == CAUSE_FAILED && own.ranks > 1 ? period_seconds() + 2 * BEAT_SECONDS : 0;
+    double settling = verdict.cause == CAUSE_FAILED && own.ranks > 1 ? period_seconds() + BEAT_SECONDS : 0;
     bool due = verdict.cause && !own.ending && *standing >= turn_to_speak(witnesses) + settling;
     Status *scene = due ? memcpy(NEW(Status, n_seen), seen, n_seen * sizeof *seen) : NULL;
     pthread_mutex_unlock(&lock);
@@ -339,7 +339,7 @@ static struct sigaction earlier_actions[NSIG];
 static void note_crash(int signal, siginfo_t *info, void *context) {
     (void)context;
     crash_signal = signal;
-    sleep_seconds(4 * BEAT_SECONDS); /* the watcher records it, with the sample being loaded */
+    sleep_seconds(2.5 * BEAT_SECONDS); /* the watcher records it, with the sample being loaded */
     sigaction(signal, &earlier_actions[signal], NULL);
     if (info->si_code <= 0) raise(signal); /* a faulting instruction raises it again by itself */
 }

@@ -7,7 +7,7 @@
 #include "dist/verdict.h"
 #include "train/explain/explain.h"
 
-/* A recorder writes every 50 ms, and Open MPI lets the others outlive a killed rank by a second or two. */
+/* A recorder writes every 0.1 s, and Open MPI lets the others outlive a killed rank by a second or two. */
 #define EARLY_SECONDS 0.5
 
 typedef struct {
