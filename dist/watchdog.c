@@ -216,7 +216,9 @@ static _Noreturn void end_job(const char *report, int witnesses) {
     alarm(2);
     flight_note_report(report, witnesses);
     pthread_mutex_lock(&lock);
-    own.ending = reporting = urgent = true;
+    own.ending = true;
+    reporting = true;
+    urgent = true;
     flight_note(&own);
     Label hint = output.text[0] ? label("`lockstep explain %s` shows where each rank was.\n", escaped(output.text).text)
                                 : (Label){""};
@@ -327,7 +329,8 @@ _Noreturn void watchdog_fail(const Error *err) {
     pthread_mutex_lock(&lock);
     observe();
     if (!own.failed) own.idle = 0;
-    own.failed = urgent = true;
+    own.failed = true;
+    urgent = true;
     pthread_mutex_unlock(&lock);
     await_the_end();
 }
