@@ -114,16 +114,12 @@ template <int D, int M> struct RunningSoftmax {
     }
 };
 
-/* The grid is heads by pieces, so the heads of a group run together and find their keys in the L2 cache. Under a causal
- * mask the last queries and the first keys are the most work, and go first. */
-template <int ROWS> __device__ Piece own_piece(Groups sequences, bool last_first) {
-    int number = blockIdx.z * gridDim.y + blockIdx.y;
-    return find_piece<ROWS>(sequences, last_first ? gridDim.z * gridDim.y - 1 - number : number);
-}
+/* The grid is heads by pieces, so the heads of a group run together and find their keys in the L2 cache. */
+static __device__ int piece_number() { return blockIdx.z * gridDim.y + blockIdx.y; }
 
-/* Under a causal mask the sequence may as well end with the block's own rows. */
+/* Under a causal mask the last queries are the most work, so they go first; and a block sees nothing past its own. */
 template <int ROWS> __device__ Piece own_queries(Groups sequences, bool causal) {
-    Piece piece = own_piece<ROWS>(sequences, true);
+    Piece piece = find_piece<ROWS>(sequences, gridDim.z * gridDim.y - 1 - piece_number());
     if (causal) piece.length = min(piece.length, piece.offset + ROWS);
     return piece;
 }
@@ -136,8 +132,8 @@ __global__ void __launch_bounds__(TILE_THREADS, 2) attention_kernel(Attention a,
     Piece piece = own_queries<S::ROWS>(sequences, a.causal);
     if (piece.offset >= piece.length) return;
     int kv_head = head / (int)(a.heads / a.kv_heads);
-    auto keys = head_of<D>((const T *)a.k, a.qk_stride, piece, kv_head),
-         values = head_of<D>((const T *)a.v, a.v_stride, piece, kv_head);
+    auto keys = head_of<D>((const T *)a.k, a.qk_stride, piece, kv_head);
+    auto values = head_of<D>((const T *)a.v, a.v_stride, piece, kv_head);
     const typename S::Owned q = {0};
     const typename S::Passing k = {S::Owned::BYTES}, v = {S::Owned::BYTES + S::Passing::BYTES};
     const Sight sight = {piece.offset + own_row, piece.length, a.causal};
@@ -254,7 +250,7 @@ template <typename T, int D>
 __global__ void __launch_bounds__(TILE_THREADS, 2) key_grad_kernel(Attention a, Groups sequences) {
     using S = Backward<T, D>;
     int kv_head = blockIdx.x, group = a.heads / a.kv_heads;
-    Piece piece = own_piece<S::ROWS>(sequences, false);
+    Piece piece = find_piece<S::ROWS>(sequences, piece_number());
     if (piece.offset >= piece.length) return;
     int first_key = piece.offset + uniform_warp() * S::WARP_ROWS, last = (piece.length - 1) / S::STEP;
     int steps = (last + 1 - (a.causal ? piece.offset / S::STEP : 0)) * group;
@@ -292,8 +288,8 @@ static void launch_pieces(const char *name, void (*kernel)(Attention, Groups), i
     static_assert(S::BYTES <= MAX_SHARED_BYTES, "the tiles must fit");
     Groups sequences = {a->starts, (int)a->sequences, 0, (int)a->rows};
     int64_t pieces = sequences.pieces(S::ROWS), layers = pieces / 65535 + 1; /* y can count no further */
-    launch(name, kernel, {dim3(heads, ceil_div(pieces, layers), layers), TILE_THREADS, S::BYTES}, stream, *a,
-           sequences);
+    dim3 blocks(heads, ceil_div(pieces, layers), layers);
+    launch(name, kernel, {blocks, TILE_THREADS, S::BYTES}, stream, *a, sequences);
 }
 
 template <typename T, int D> static void attend(const Attention *a, bool backward, Stream *stream) {

@@ -40,6 +40,7 @@ template <int N> struct alignas(2 * N) Pack<bf16, N> {
     }
     __device__ bf16 element(int i) const { return {(uint16_t)(words[i / 2] >> i % 2 * 16)}; }
     __device__ void insert(int i, bf16 element) { words[i / 2] |= (uint32_t)element.bits << i % 2 * 16; }
+    static __device__ Pack rounded(Pack values) { return values; }
     static __device__ Pack rounded(Pack<float, N> values) {
         Pack pack;
         UNROLL for (int i = 0; i < N / 2; i++) pack.words[i] = round_pair(values[2 * i], values[2 * i + 1]);
@@ -66,7 +67,8 @@ template <typename T, int N = PACK> __device__ Pack<T, N> load(const void *array
     return pack;
 }
 
-template <typename T, int N> __device__ void store(void *array, int64_t index, int count, Pack<float, N> values) {
+template <typename T, typename From, int N>
+__device__ void store(void *array, int64_t index, int count, Pack<From, N> values) {
     T *to = (T *)array + index;
     Pack<T, N> pack = Pack<T, N>::rounded(values);
     if (count >= N && (uintptr_t)to % alignof(Pack<T, N>) == 0) {

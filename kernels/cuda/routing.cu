@@ -162,10 +162,7 @@ template <typename T> __global__ void dispatch_kernel(Dispatch a, Routes routes)
     Spot at = own_pack(a.rows, a.width);
     if (!at.count || !row_in_use(routes, at.row)) return;
     int64_t token = pair_in(routes, at.row) / (int)routes.k;
-    const Pack<T> x = load<T>(a.tokens, token * a.width + at.column, at.count);
-    Floats copy;
-    UNROLL for (int i = 0; i < PACK; i++) copy[i] = x[i];
-    store<T>(a.sorted, at.index, at.count, copy);
+    store<T>(a.sorted, at.index, at.count, load<T>(a.tokens, token * a.width + at.column, at.count));
 }
 
 void dispatch(const Dispatch *a, Stream *stream) {

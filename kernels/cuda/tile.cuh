@@ -38,8 +38,8 @@ template <typename T, int ROWS, int COLUMNS> struct Tile {
         return start + row * COLUMNS * (unsigned)sizeof(T) + (column * (unsigned)sizeof(T) ^ row % 8 * 16);
     }
 
-    /* The element so many rows and columns on from one in the first chunks of its line. The rows are a multiple of 8,
-     * and the columns of the chunks passed over. Constant moves then cost one instruction, or none. */
+    /* The address so many rows and columns on from an offset, where the rows are a multiple of 8 and the columns share
+     * no bit with the offset's own column. A constant move then costs one instruction, or none. */
     static __device__ T *moved(unsigned offset, int rows, int columns) {
         return (T *)(shared_memory() + (offset ^ columns % LINE * (unsigned)sizeof(T))) +
                (rows * COLUMNS + columns / LINE * LINE);

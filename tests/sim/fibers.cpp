@@ -26,10 +26,10 @@ constexpr int WARP = 32, MAX_THREADS = 1024;
 constexpr size_t STACK_BYTES = 256 << 10;
 constexpr Site THE_END = {"the kernel's end", 0};
 
-#if defined(__x86_64__) && !defined(PORTABLE_FIBERS)
+#ifdef __x86_64__
 using Context = void *; /* the stack pointer, below the saved registers */
 
-/* swapcontext makes a system call, and is some 30 times slower. */
+/* swapcontext, which other processors get, makes a system call at each switch. */
 extern "C" __attribute__((visibility("hidden"))) void swap_fibers(Context *from, const Context *to);
 asm(R"(
     .pushsection .text

@@ -31,25 +31,25 @@ static const char *failure_of(void (*function)(void)) {
     return status ? read_text(log) : NULL;
 }
 
-/* The cases that reach a file's barriers and waits. */
-static const char *cases_for(const char *file) {
-    static const char *const table[][2] = {
-        {"attention.cu", "test_attention"},  {"grouped.cu", "test_grouped_linear"},
-        {"tile.cuh", "test_grouped_linear"}, {"routing.cu", "test_sort_routes"},
-        {"reduce.cuh", "test_*o*"},          {"sums.cu", "test_column_sums"},
-    };
-    for (int i = 0; i < COUNT_OF(table); i++)
-        if (strstr(file, table[i][0])) return table[i][1];
-    return "*";
-}
-
+/* Runs the cases that reach the planted file's barriers and waits. */
 static void run_cases_with_the_bug(void) {
-    setenv("LOCKSTEP_CASES", cases_for(simulated_bugs()->planted_at.file), 1);
-    if (run_kernel_cases(gpu)) _exit(1);
+    static const char *const reach[][2] = {
+        {"attention.cu", "test_attention"}, {"grouped.cu", "test_grouped_linear"}, {"tile.cuh", "test_grouped_linear"},
+        {"routing.cu", "test_sort_routes"}, {"reduce.cuh", "test_rope"},           {"reduce.cuh", "test_norm"},
+        {"sums.cu", "test_column_sums"},
+    };
+    for (int i = 0; i < COUNT_OF(reach); i++) {
+        if (!strstr(simulated_bugs()->planted_at.file, reach[i][0])) continue;
+        setenv("LOCKSTEP_CASES", reach[i][1], 1);
+        if (run_kernel_cases(gpu)) _exit(1);
+    }
 }
 
 /* Plants the bug at each of its sites in turn, in files whose name holds `within`. */
 static void assert_caught_everywhere(Bug bug, const char *within) {
+#ifdef __SANITIZE_ADDRESS__
+    skip(); /* slow, and the sanitizers have nothing to say of a bug that is planted */
+#endif
     Bugs *bugs = simulated_bugs();
     int planted = 0, missed = 0;
     for (int i = 0; i < bugs->site_count[bug]; i++) {
@@ -74,7 +74,7 @@ TEST(no_matrix_load_has_a_bank_conflict) {
 }
 
 TEST(with_no_bug_nothing_is_caught) {
-    simulated_bugs()->planted_at = (Site){"tile.cuh", 0};
+    simulated_bugs()->planted_at = (Site){"sums.cu", 0};
     assert_null(failure_of(run_cases_with_the_bug));
 }
 
@@ -112,7 +112,7 @@ int main(void) {
     gpu = cuda_backend(&(CudaOptions){.local_ranks = 1}, &err);
     if (!gpu) return error_report(&err, 1);
     int failures = run_kernel_cases(gpu);
-    if (failures) return failures; /* a planted bug would then prove nothing */
+    if (failures || getenv("LOCKSTEP_CASES")) return failures; /* the rest needs all of the cases to have passed */
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(no_matrix_load_has_a_bank_conflict),
         cmocka_unit_test(with_no_bug_nothing_is_caught),
