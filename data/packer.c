@@ -226,30 +226,20 @@ void deal(Card *cards, int64_t rounds, int64_t hands) {
     free(order), free(round);
 }
 
-/* Makes the swap that most lowers the greater of the two hands' costs, if there is one. */
-static bool relieve_costliest(Card *cards, int64_t count, double *costs, int64_t hands) {
-    int64_t top = 0, give = -1, get = -1;
-    for (int64_t hand = 1; hand < hands; hand++) top = costs[hand] > costs[top] ? hand : top;
-    double most = 1e-4 * costs[top];
-    for (int64_t mine = top; mine < count; mine += hands)
-        for (int64_t other = 0; other < count; other++) {
-            double moved = cards[mine].cost - cards[other].cost,
-                   gain = fmin(moved, costs[top] - costs[other % hands] - moved);
-            if (gain > most) most = gain, give = mine, get = other;
-        }
-    if (give < 0) return false;
-    Card given = cards[give], got = cards[get];
-    costs[top] -= given.cost - got.cost, costs[get % hands] += given.cost - got.cost;
-    cards[give] = got, cards[get] = given;
-    return true;
-}
-
+/* Tries the cards one place apart, then two, and so on, until no pair is worth a swap. */
 void even_out(Card *cards, int64_t rounds, int64_t hands) {
-    enum { MOST_COMPARISONS = 1 << 24 };
+    enum { MOST_COMPARISONS = 1 << 21 };
+    int64_t count = rounds * hands;
     double *costs = NEW(double, hands);
-    for (int64_t i = 0; i < rounds * hands; i++) costs[i % hands] += cards[i].cost;
-    for (int64_t swaps = MOST_COMPARISONS / (rounds * rounds * hands);
-         swaps > 0 && relieve_costliest(cards, rounds * hands, costs, hands);)
-        swaps--;
+    for (int64_t i = 0; i < count; i++) costs[i % hands] += cards[i].cost;
+    for (int64_t apart = 1, idle = 0; idle < count && apart * count <= MOST_COMPARISONS; apart++, idle++)
+        for (int64_t a = 0; a < count; a++) {
+            int64_t b = (a + apart) % count;
+            Card given = cards[a];
+            double moved = given.cost - cards[b].cost, gap = costs[a % hands] - costs[b % hands];
+            if (moved <= 0 || moved >= 0.999 * gap) continue;
+            costs[a % hands] -= moved, costs[b % hands] += moved;
+            cards[a] = cards[b], cards[b] = given, idle = 0;
+        }
     free(costs);
 }

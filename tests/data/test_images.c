@@ -1,0 +1,225 @@
+/* Decoding, resizing, tiling and video. */
+#include <math.h>
+
+#include "base/memory.h"
+#include "base/number.h"
+#include "base/random.h"
+#include "data/tiles.h"
+#include "tests/data/fixtures.h"
+
+typedef struct {
+    Size size;
+    uint8_t rgb[3 * 40 * 40];
+} Seen;
+
+static bool copy_frame(void *context, const Image *frame) {
+    Seen *seen = context;
+    seen->size = frame->size;
+    memcpy(seen->rgb, frame->pixels, 3 * frame->size.width * frame->size.height);
+    return false;
+}
+
+static Seen see(Text file, bool stored) {
+    Seen seen;
+    Error err;
+    assert_ok(image_decode(&file, stored, copy_frame, &seen, &err), err);
+    return seen;
+}
+
+static const char *why_unreadable(Text file) {
+    Seen seen;
+    Error err;
+    assert_false(image_decode(&file, false, copy_frame, &seen, &err));
+    return string("%s", err.text);
+}
+
+static void lossless_formats_give_their_pixels(void **state) {
+    (void)state;
+    Size size = {13, 7};
+    const uint8_t *rgba = noise(size, 1);
+    Seen png = see(as_png(rgba, size, 0), false), webp = see(as_webp(rgba, size), false);
+    for (int i = 0; i < 3 * 13 * 7; i++) assert_int_equal(png.rgb[i], rgba[i / 3 * 4 + i % 3]);
+    assert_memory_equal(webp.rgb, png.rgb, 3 * 13 * 7);
+    assert_int_equal(see(as_grey16_png(0x8040, size), false).rgb[0], 0x80);
+    assert_near(see(as_jpeg(plain(size, 90, 255), size, 0), false).rgb[50], 90, 1);
+}
+
+static void bmp_comes_in_many_kinds(void **state) {
+    (void)state;
+    Text palette = BYTES("\3\2\1\0\6\5\4\0"), none = {0}, masks = BYTES("\0\xf8\0\0\xe0\7\0\0\x1f\0\0\0");
+    assert_memory_equal(see(as_bmp((Size){1, 2}, 24, 0, none, BYTES("\3\2\1.\6\5\4.")), false).rgb, "\4\5\6\1\2\3", 6);
+    assert_memory_equal(see(as_bmp((Size){1, -2}, 32, 0, none, BYTES("\3\2\1\0\6\5\4\0")), false).rgb, "\1\2\3\4\5\6",
+                        6);
+    assert_memory_equal(see(as_bmp((Size){2, 1}, 1, 0, palette, BYTES("\x80...")), false).rgb, "\4\5\6\1\2\3", 6);
+    assert_memory_equal(see(as_bmp((Size){1, 1}, 16, 3, masks, BYTES("\xe0\7..")), false).rgb, "\0\xff\0", 3);
+    assert_memory_equal(see(as_bmp((Size){3, 1}, 4, 2, palette, BYTES("\3\x10\0\1")), false).rgb, "\4\5\6\1\2\3\4\5\6",
+                        9);
+    assert_memory_equal(see(as_bmp((Size){3, 1}, 8, 1, palette, BYTES("\0\3\0\1\1.\0\1")), false).rgb,
+                        "\1\2\3\4\5\6\4\5\6", 9);
+    assert_contains(why_unreadable(as_bmp((Size){1, 1}, 24, 4, none, palette)), "convert it to PNG");
+}
+
+static void transparency_shows_white_unless_stored(void **state) {
+    (void)state;
+    Size size = {2, 2};
+    assert_int_equal(see(as_png(plain(size, 0, 0), size, 0), false).rgb[0], 255);
+    assert_int_equal(see(as_png(plain(size, 0, 0), size, 0), true).rgb[0], 0);
+    assert_int_equal(see(as_webp(plain(size, 100, 51), size), false).rgb[0], 224);
+}
+
+static void exif_turns_a_picture_upright_unless_stored(void **state) {
+    (void)state;
+    static const char *const upright[] = {"abcdef", "cbafed", "fedcba", "defabc",
+                                          "adbecf", "daebfc", "fcebda", "cfbead"};
+    Size size = {3, 2};
+    uint8_t *rgba = plain(size, 0, 255);
+    for (int i = 0; i < 6; i++) rgba[4 * i] = 'a' + i;
+    for (int orientation = 1; orientation <= 8; orientation++) {
+        Seen seen = see(as_png(rgba, size, orientation), false), stored = see(as_png(rgba, size, orientation), true);
+        for (int i = 0; i < 6; i++) assert_int_equal(seen.rgb[3 * i], upright[orientation - 1][i]);
+        for (int i = 0; i < 6; i++) assert_int_equal(stored.rgb[3 * i], 'a' + i);
+        assert_int_equal(see(as_jpeg(rgba, size, orientation), false).size.width, orientation < 5 ? 3 : 2);
+    }
+}
+
+static void a_picture_cut_short_is_unreadable(void **state) {
+    (void)state;
+    Size size = {40, 40};
+    const uint8_t *rgba = noise(size, 2);
+    Text files[] = {as_jpeg(rgba, size, 0), as_png(rgba, size, 0), as_webp(rgba, size),
+                    as_bmp(size, 32, 0, (Text){0}, (Text){.data = (char *)rgba, .size = 6400}), as_gif(size, 1)};
+    for (int i = 0; i < COUNT_OF(files); i++)
+        assert_contains(why_unreadable((Text){.data = files[i].data, .size = files[i].size - 40}), "cut short");
+    files[0].size -= 2; /* only the end marker: every pixel is there */
+    assert_int_equal(see(files[0], false).size.width, 40);
+    assert_contains(why_unreadable(BYTES("")), "empty");
+    assert_contains(why_unreadable(BYTES("<html>Not found</html>")), "not JPEG");
+    assert_contains(why_unreadable(as_bmp((Size){60000, 60000}, 24, 0, (Text){0}, (Text){0})), "over the limit");
+}
+
+static void resizing_gives_the_bytes_that_pillow_gave(void **state) {
+    (void)state;
+    static const uint8_t want[] = {36,  50,  130, 165, 90,  93,  135, 63,  174, 121, 113, 127,
+                                   146, 103, 137, 135, 114, 180, 61,  144, 42,  200, 92,  220};
+    Image image = image_create((Size){5, 3}, 3);
+    for (int i = 0; i < 45; i++) image.pixels[i] = i * i * 37;
+    uint8_t got[sizeof want];
+    image_resize(&image, FILTER_BICUBIC, (Size){2, 4}, (Size){2, 4}, got);
+    assert_memory_equal(got, want, sizeof want);
+    free(image.pixels);
+}
+
+/* One output value of one pass, from the definition. */
+static uint8_t resample(const uint8_t *in, int64_t stride, int64_t inputs, int64_t outputs, int64_t o) {
+    double scale = (double)inputs / outputs, f = fmax(scale, 1), centre = (o + 0.5) * scale, weights[512], sum = 0;
+    int64_t first = fmax(0, centre - 2 * f + 0.5), end = fmin(inputs, centre + 2 * f + 0.5), value = 1 << 21;
+    for (int64_t i = first; i < end; i++) {
+        double x = fabs((i - centre + 0.5) * (1 / f));
+        sum += weights[i] = x < 1 ? (1.5 * x - 2.5) * x * x + 1 : x < 2 ? (((x - 5) * x + 8) * x - 4) * -0.5 : 0;
+    }
+    for (int64_t i = first; i < end; i++) value += llround(weights[i] / sum * (1 << 22)) * in[i * stride];
+    return min64(max64(value >> 22, 0), 255);
+}
+
+static void resizing_into_tiles_follows_the_definition(void **state) {
+    (void)state;
+    for (uint64_t seed = 0; seed < 60; seed++) {
+        int64_t w = 1 + random_below(seed, 0, 120), h = 1 + random_below(seed, 1, 120),
+                side = 1 + random_below(seed, 2, 40);
+        Size size = {side * (1 + seed % 3), side * (1 + seed % 2)};
+        Image image = image_create((Size){w, h}, 3);
+        for (int64_t i = 0; i < 3 * w * h; i++) image.pixels[i] = random_key(seed, i);
+        int64_t line = 3 * size.width;
+        uint8_t *wide = NEW(uint8_t, line * h), *got = NEW(uint8_t, line * size.height);
+        for (int64_t i = 0; i < line * h; i++)
+            wide[i] = resample(image.pixels + i / line * 3 * w + i % 3, 3, w, size.width, i % line / 3);
+        image_resize(&image, FILTER_BICUBIC, size, (Size){side, side}, got);
+        for (int64_t i = 0; i < line * size.height; i++) {
+            int64_t tile = i / (3 * side * side), y = tile / (size.width / side) * side + i / (3 * side) % side;
+            assert_int_equal(got[i], resample(wide + tile * 3 * side % line + i % (3 * side), line, h, size.height, y));
+        }
+        free(image.pixels), free(wide), free(got);
+    }
+}
+
+static void the_grid_follows_shape_then_size(void **state) {
+    (void)state;
+    static const int cases[][5] = {{600, 600, 12, 1, 1},  {700, 700, 12, 2, 2}, {1000, 1000, 12, 3, 3},
+                                   {1000, 1000, 8, 2, 2}, {40, 30, 12, 4, 3},   {1280, 720, 12, 4, 2},
+                                   {10, 900, 12, 1, 12}};
+    DataOptions options = {.force_image_size = 448, .dynamic_image_size = true};
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        Size grid = choose_grid(&options, (Size){cases[i][0], cases[i][1]}, cases[i][2]);
+        assert_true(grid.width == cases[i][3] && grid.height == cases[i][4]);
+    }
+    options.max_pixels = 600 * 600;
+    assert_int_equal(choose_grid(&options, (Size){1000, 1000}, 12).width, 1);
+    options.min_dynamic_patch = 4;
+    assert_int_equal(choose_grid(&options, (Size){10, 10}, 12).width, 2);
+}
+
+static void padding_centres_on_the_mean_colour(void **state) {
+    (void)state;
+    DataOptions options = {.force_image_size = 3};
+    Image image = image_create((Size){3, 1}, 3);
+    uint8_t tile[27];
+    cut_tiles(&options, &image, (Size){1, 1}, true, tile);
+    assert_memory_equal(tile + 6, "\x7b\x74\x67\0\0\0\0\0\0\0\0\0\x7b\x74\x67", 15);
+    free(image.pixels);
+}
+
+/* Frame k of the video is grey k, and three of its twelve are taken. */
+static void assert_spread_frames(const char *path) {
+    DataOptions options = test_options();
+    const char *record = string("{'video': '%s', " QUESTION("Hi", "Yo") "}", path);
+    assert_contains(outcome(options, record),
+                    "{user\nFrame-1: <img>#</img>\nFrame-2: <img>#</img>\nFrame-3: <img>#</img>\nHi}");
+    use_records(&options, record);
+    int seen = 0;
+    for (options.seed = 0; options.seed < 30; options.seed++) {
+        Dataset *dataset = open_dataset(&options);
+        Pack pack;
+        Error err;
+        assert_ok(dataset_load(dataset, 0, &pack, &err), err);
+        for (int tile = 0; tile < 3; tile++) {
+            int frame = pack.pixels[tile * tile_bytes(&options)];
+            assert_int_equal(frame / 4, tile);
+            seen |= 1 << frame;
+        }
+        pack_free(&pack);
+        dataset_close(dataset);
+    }
+    assert_int_equal(seen, 0xfff);
+}
+
+static void a_video_is_a_folder_or_a_gif(void **state) {
+    (void)state;
+    Size size = {5, 4};
+    const char *folder = fresh_path("frames"), *film = write_bytes(fresh_path("film.mp4"), BYTES("\0\0\0 ftypisom"));
+    for (int k = 0; k < 12; k++)
+        write_bytes(string("%s/clip2_%d.png", folder, k), as_png(plain(size, k, 255), size, 0));
+    write_text(string("%s/._clip2_1.png", folder), "left by macOS");
+    assert_spread_frames(folder);
+    assert_spread_frames(write_bytes(fresh_path("clip.gif"), as_gif(size, 12)));
+    const char *brief = write_bytes(fresh_path("brief.gif"), as_gif(size, 1));
+    assert_contains(outcome(test_options(), string("{'videos': ['%s'], " QUESTION("A<video>B", "Yo") "}", brief)),
+                    "AFrame-1: <img>#</img>B");
+    assert_contains(outcome(test_options(), string("{'video': '%s', " QUESTION("Hi", "Yo") "}", film)),
+                    string("ffmpeg -i '%s'", film));
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(lossless_formats_give_their_pixels),
+        cmocka_unit_test(bmp_comes_in_many_kinds),
+        cmocka_unit_test(transparency_shows_white_unless_stored),
+        cmocka_unit_test(exif_turns_a_picture_upright_unless_stored),
+        cmocka_unit_test(a_picture_cut_short_is_unreadable),
+        cmocka_unit_test(resizing_gives_the_bytes_that_pillow_gave),
+        cmocka_unit_test(resizing_into_tiles_follows_the_definition),
+        cmocka_unit_test(the_grid_follows_shape_then_size),
+        cmocka_unit_test(padding_centres_on_the_mean_colour),
+        cmocka_unit_test(a_video_is_a_folder_or_a_gif),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

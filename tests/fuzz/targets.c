@@ -1,0 +1,184 @@
+#include "tests/fuzz/targets.h"
+
+#include <stdio.h>
+
+#include "base/json.h"
+#include "base/number.h"
+#include "data/tiles.h"
+#include "model/config.h"
+#include "tests/data/fixtures.h"
+#include "train/options.h"
+
+static Text text_of(const char *words) { return (Text){.data = (char *)double_quoted(words), .size = strlen(words)}; }
+
+/* Writes the input under this name, beside a picture and a file of records. */
+static Path as_file(const char *name, Text input) {
+    static const char *folder;
+    if (!folder) {
+        folder = fresh_path("fuzz");
+        write_bytes(path_join(folder, "a.gif").text, as_gif((Size){16, 8}, 3));
+        write_bytes(path_join(folder, "a.jsonl").text, text_of("{'image': 'a.gif', " QUESTION("a", "b") "}"));
+    }
+    Path path = path_join(folder, name);
+    remove(path.text); /* file systems flush a file that is overwritten */
+    write_bytes(path.text, input);
+    return path;
+}
+
+/* What the index accepts must load. */
+static void open_and_load(DataOptions options) {
+    Error err;
+    options.decode = options.fit_tiles = true, options.max_seq_length = 800;
+    Dataset *dataset = dataset_open(&options, test_tokenizer(), NULL, &err);
+    for (int64_t id = 0; dataset && id < min64(dataset_samples(dataset), 8); id++) {
+        Pack pack;
+        assert_ok(dataset_load(dataset, id, &pack, &err), err);
+        assert_in_range(pack.rows, 2, options.max_seq_length);
+        pack_free(&pack);
+    }
+    assert_null(strchr(dataset ? dataset_bad_samples(dataset)->summary.data : err.text, '\033'));
+    dataset_close(dataset);
+}
+
+static void run_records(Text input) {
+    DataOptions options = test_options();
+    Path path = as_file("records", input);
+    options.dataset = (Strings){(char *[]){path.text}, 1};
+    open_and_load(options);
+}
+
+static void seed_records(Text seeds[]) {
+    seeds[0] = text_of("{'image': ['a.gif'], 'id': NaN, " QUESTION("<image>\\u00e9", "b") "}\r\n{'text': 'plain'}\n");
+    seeds[1] = text_of("[{'instruction': 'a', 'input': 'b', 'output': 1.5, 'history': [['c', 'd']], 'system': "
+                       "'e'},\n{'video': 'a.gif', 'conversation': [{'human': '<video>', 'assistant': 'g'}]}]");
+    seeds[2] = text_of(
+        "{'tools': [{'name': 'f'}], 'messages': [{'role': 'user', 'content': [{'type': 'image_url', 'image_url': "
+        "{'url': 'data:;base64,R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAAAIBRAA7'}}]}, {'role': 'assistant', "
+        "'loss': true, 'tool_calls': [{'name': 'f', 'arguments': '{}'}]}, {'role': 'tool', 'content': 'x'}]}");
+    seeds[3] = as_utf16(seeds[1].data, true);
+}
+
+static void run_meta(Text input) {
+    DataOptions options = test_options();
+    Path path = as_file("meta", input);
+    options.meta_path = path.text;
+    open_and_load(options);
+}
+
+static void seed_meta(Text seeds[]) {
+    seeds[0] = text_of("{'a': {'root': '.', 'annotation': 'a.jsonl', 'repeat_time': 2.5, 'max_dynamic_patch': '4', "
+                       "'data_augment': true}}");
+}
+
+static bool tile_frame(void *size, const Image *frame) {
+    uint8_t tiles[3 * 3 * 5 * 5];
+    assert_memory_equal(&frame->size, size, sizeof(Size));
+    cut_tiles(&(DataOptions){.force_image_size = 5, .use_thumbnail = true}, frame, (Size){2, 1}, false, tiles);
+    return true;
+}
+
+static void run_image(Text input) {
+    ImageHeader header;
+    Error err;
+    if (!image_header(NULL, &input, &header, &err) || header.size.width * header.size.height > 1 << 14) return;
+    Size size = image_size(header, false);
+    image_decode(&input, false, tile_frame, &size, &err);
+}
+
+static void seed_image(Text seeds[]) {
+    Size size = {5, 3};
+    const uint8_t *rgba = noise(size, 1);
+    seeds[0] = as_jpeg(rgba, size, 6), seeds[1] = as_png(rgba, size, 7), seeds[2] = as_webp(rgba, size);
+    seeds[3] = as_gif(size, 2), seeds[4] = as_grey16_png(300, size);
+    seeds[5] = as_bmp(size, 32, 3, BYTES("\0\0\xff\0\0\xff\0\0\xff\0\0\0"), (Text){.data = (char *)rgba, .size = 60});
+    seeds[6] = as_bmp(size, 4, 2, BYTES("\1\2\3\0\4\5\6\0"), BYTES("\3\x10\0\0\0\2\1\1\0\3\x01\x10\0\1"));
+    seeds[7] = BYTES("GIF89a\1\0\1\0\x80\0\0\0\0\0\xff\xff\xff!\xf9\4\x0d\0\0\0\0,\0\0\0\0\1\0\1\0\x40\2\1D\0;");
+}
+
+static void decode_encoded(const Tokenizer *tokenizer, Text input, Text *decoded) {
+    Tokens tokens = {0};
+    tokenizer_encode(tokenizer, input.data, input.size, &tokens);
+    text_extend(decoded, 0);
+    for (int64_t i = 0; i < tokens.count; i++) tokenizer_decode(tokenizer, tokens.ids[i], decoded);
+    free(tokens.ids);
+}
+
+/* Decoding gives the normal form, which is its own. */
+static void run_text(Text input) {
+    Text once = {0}, twice = {0};
+    decode_encoded(test_tokenizer(), input, &once);
+    decode_encoded(test_tokenizer(), once, &twice);
+    assert_int_equal(once.size, twice.size);
+    assert_memory_equal(once.data, twice.data, once.size);
+    free(once.data), free(twice.data);
+}
+
+static void seed_text(Text seeds[]) {
+    seeds[0] = BYTES("It's abab <t>> e\u0323\u0301 \u1100\u1161\u11a8 12\r\n\n  ##😀\0<img>");
+}
+
+static void run_vocabulary(Text input) {
+    Error err;
+    Text decoded = {0};
+    Tokenizer *tokenizer = tokenizer_open(path_parent(as_file("tokenizer.json", input).text).text, &err);
+    if (tokenizer) decode_encoded(tokenizer, BYTES("abab ##<t>"), &decoded);
+    tokenizer_close(tokenizer);
+    free(decoded.data);
+}
+
+static void seed_vocabulary(Text seeds[]) {
+    for (TokenizerForm form = MERGES_AS_STRINGS; form <= MERGES_AS_PAIRS; form++) {
+        const char *file = read_text(string("%s/tokenizer.json", write_tokenizer(form, true)));
+        seeds[form] = (Text){.data = (char *)file, .size = strlen(file)};
+    }
+}
+
+/* A word a line, or a file of flags. */
+static void run_flags(Text input) {
+    Text copy = {0};
+    text_append(&copy, input.data, input.size);
+    Path file = as_file("flags.json", input);
+    char *words[64] = {file.text}, *rest = copy.data[0] == '{' ? NULL : copy.data;
+    int count = !rest;
+    while (rest && count < COUNT_OF(words) - 1) words[count++] = strsep(&rest, "\n");
+    Options options;
+    Error err;
+    if (options_parse(&options, "plan", count, words, &err) && options_for_ranks(&options, 3, &err))
+        json_decref(options_json(&options, FLAGS_OF_JOB));
+    options_free(&options);
+    free(copy.data);
+}
+
+static void seed_flags(Text seeds[]) {
+    seeds[0] = text_of("--model_name_or_path\n.\n--dataset\na\nb\n--bf16\n--learning_rate=1e-5\n--memory_limit\n80GB\n-"
+                       "-packing\ntrue");
+    seeds[1] = text_of("{'model_name_or_path': '.', 'max_steps': 3, 'target_modules': ['a', 'b'], 'freeze_llm': true, "
+                       "'save_steps': 0.5}");
+}
+
+static void run_zero(Text input) {
+    Path file = as_file("zero.json", input);
+    Options options;
+    Error err;
+    if (options_parse(&options, "plan", 4, (char *[]){"--model_name_or_path", ".", "--deepspeed", file.text, NULL},
+                      &err))
+        options_for_ranks(&options, 2, &err);
+    options_free(&options);
+}
+
+static void seed_zero(Text seeds[]) {
+    seeds[0] = text_of("{'zero_optimization': {'stage': 3, 'offload_optimizer': {'device': 'cpu'}}, 'bf16': "
+                       "{'enabled': 'auto'}, 'optimizer': {'type': 'AdamW', 'params': {'lr': 0.1, 'betas': [0.9, "
+                       "0.99]}}, 'train_batch_size': 8, 'gradient_clipping': 1.0}");
+}
+
+const Target TARGETS[] = {
+    {"records", run_records, seed_records},
+    {"meta", run_meta, seed_meta},
+    {"image", run_image, seed_image},
+    {"text", run_text, seed_text},
+    {"vocabulary", run_vocabulary, seed_vocabulary},
+    {"flags", run_flags, seed_flags},
+    {"zero", run_zero, seed_zero},
+    {NULL, NULL, NULL},
+};
