@@ -105,8 +105,10 @@ static bool connect_devices(Engine *e, double deadline_seconds, Error *err) {
                err))
         return false;
     share_from_first(world, "NCCL's id", id, sizeof id);
+    watchdog_enter(&(Activity){.kind = "connect", .unit = "NCCL", .group = {world.ranks, 1}});
     e->transport = nccl->open(id, world, groups, n_groups, e->streams[ON_TRANSFER], deadline_seconds, err);
     if (!e->transport) watchdog_fail(err);
+    watchdog_leave();
     return true;
 }
 

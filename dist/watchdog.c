@@ -113,7 +113,8 @@ void watchdog_phase(const char *phase, int64_t step) {
 }
 
 void watchdog_enter(const Activity *activity) {
-    Place place = {activity->serial, host_place.step, activity->lane, .group_size = 1, .inside = true};
+    Place place = {max64(activity->serial, host_place.serial), host_place.step, activity->lane, .group_size = 1,
+                   .inside = true};
     memcpy(place.phase, host_place.phase, sizeof place.phase);
     COPY(place.kind, activity->kind);
     COPY(place.unit, activity->unit ? activity->unit : "");
@@ -328,7 +329,7 @@ _Noreturn void watchdog_fail(const Error *err) {
     watchdog_remember(err);
     pthread_mutex_lock(&lock);
     observe();
-    if (!own.failed) own.idle = 0;
+    if (!own.failed) own.idle = 0, own.waiting |= device.awaited; /* aborting NCCL may have moved the marks on */
     own.failed = true;
     urgent = true;
     pthread_mutex_unlock(&lock);

@@ -28,7 +28,7 @@ void watchdog_phase(const char *phase, int64_t step);
 typedef enum { ON_HOST, ON_COMPUTE, ON_TRANSFER, LANES } Lane;
 
 typedef struct {
-    int64_t serial;   /* operations issued since start-up, from 1; the same on every rank */
+    int64_t serial;   /* operations issued since start-up, from 1; the same on every rank; 0 outside a plan */
     const char *kind; /* "gather", "forward", "backward", "reduce", "vote", "update", "collect", "write", ... */
     const char *unit; /* "layer.3.experts"; both are copied */
     Lane lane;
