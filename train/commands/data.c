@@ -1,0 +1,177 @@
+/* lockstep data: indexes a dataset as training would, and says what training would get. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/file.h"
+#include "base/number.h"
+#include "base/progress.h"
+#include "model/config.h"
+#include "train/commands.h"
+
+enum { DEFAULT_PATCH_SIZE = 14, BINS = 32, BAR_WIDTH = 40 };
+
+/* With no config.json, the tokenizer tells whether the model takes images. */
+static bool read_model_sizes(Options *options, const Tokenizer *tokenizer, Error *err) {
+    int64_t patch_size = tokenizer_added_id(tokenizer, "<IMG_CONTEXT>") >= 0 ? DEFAULT_PATCH_SIZE : 0;
+    if (path_exists(path_join(options->model_name_or_path, "config.json").text)) {
+        Config config;
+        if (!config_read(&config, options->model_name_or_path, err)) return false;
+        patch_size = config.vision.layers ? config.vision.patch_size : 0;
+        options->data.vocabulary = config.text.vocabulary;
+        config_free(&config);
+    }
+    int64_t side = patch_size ? options->data.force_image_size / patch_size : 0;
+    options->data.tile_tokens = side * side * options->down_sample_ratio * options->down_sample_ratio;
+    return !patch_size || options->data.tile_tokens > 0 ||
+           fail(err, "--force_image_size leaves a tile no token; raise it");
+}
+
+typedef struct {
+    long long samples, tokens, labelled, tiles, with_images, most_tiles, longest, cut, tokens_cut, needed;
+    long long lengths[BINS]; /* bin b counts those of 2^b tokens or more, and fewer than twice that */
+} Totals;
+
+static Totals add_up(const Dataset *dataset) {
+    Totals t = {.samples = dataset_samples(dataset)};
+    for (int64_t id = 0; id < t.samples; id++) {
+        SampleSize size = dataset_sample_size(dataset, id);
+        t.tokens += size.rows, t.labelled += size.labelled, t.tiles += size.tiles, t.with_images += size.tiles > 0;
+        t.most_tiles = max64(t.most_tiles, size.tiles), t.longest = max64(t.longest, size.rows);
+        t.cut += size.length > size.rows, t.tokens_cut += size.length - size.rows,
+            t.needed = max64(t.needed, size.length);
+        t.lengths[63 - __builtin_clzll(size.rows)]++;
+    }
+    return t;
+}
+
+static void print_totals(const Totals *t) {
+    printf("samples   %lld, of which %lld with images\n", t->samples, t->with_images);
+    printf("tokens    %lld, a mean of %.1f and at most %lld a sample\n", t->tokens, (double)t->tokens / t->samples,
+           t->longest);
+    printf("labelled  %lld tokens, %.2f%%\n", t->labelled, 100.0 * t->labelled / t->tokens);
+    printf("tiles     %lld, at most %lld a sample\n", t->tiles, t->most_tiles);
+    if (t->cut)
+        printf("cut       %lld samples lose %lld tokens; a length of %lld would cut none\n", t->cut, t->tokens_cut,
+               t->needed);
+    else
+        printf("cut       none\n");
+    for (long long bin = 0, seen = 0; seen < t->samples; seen += t->lengths[bin++]) {
+        if (seen + t->lengths[bin] == 0) continue;
+        printf("%-9s %6lld to %6lld %9lld ", seen ? "" : "lengths", 1LL << bin, (2LL << bin) - 1, t->lengths[bin]);
+        for (int64_t i = 0; i < ceil_div(BAR_WIDTH * t->lengths[bin], t->samples); i++) putchar('#');
+        putchar('\n');
+    }
+}
+
+static void print_epoch(const Options *options, const Dataset *dataset) {
+    const DataOptions *data = &options->data;
+    int64_t passes = options->world_size * options->gradient_accumulation_steps,
+            batch = options->per_device_train_batch_size;
+    Schedule *schedule = schedule_create(
+        dataset, &(ScheduleOptions){.packs = data->use_packed_ds ? passes * batch : passes, .samples_per_pack = batch});
+    ScheduleSize size = schedule_size(schedule);
+    schedule_destroy(schedule);
+    if (data->split_dataset_ratio > 0)
+        printf("held out  %lld samples\n", (long long)(dataset_samples(dataset) - size.samples));
+    if (data->use_packed_ds)
+        printf("packs     %lld of %lld tokens, fill %.2f%%; the most tiles in one is %lld, of %lld allowed\n",
+               (long long)size.packs, (long long)data->max_packed_tokens,
+               100.0 * size.tokens / size.packs / data->max_packed_tokens, (long long)size.capacity.tiles,
+               (long long)data->num_images_expected);
+    printf("steps     %lld an epoch at --world_size %lld, with a mean of %.1f samples\n", (long long)size.steps,
+           (long long)options->world_size, (double)size.samples / size.steps);
+}
+
+static void print_summary(const Options *options, const Dataset *dataset) {
+    Totals totals = add_up(dataset);
+    print_totals(&totals);
+    print_epoch(options, dataset);
+    const BadSamples *bad = dataset_bad_samples(dataset);
+    printf("bad       %lld records skipped, of %lld allowed\n%s%s", (long long)bad->count, (long long)bad->allowed,
+           bad->summary.data, bad->jsonl.data);
+}
+
+/* Escaped, but with its newlines. */
+static void print_text(const Text *text) {
+    Text safe = {0};
+    for (int64_t at = 0, end; at < text->size; at = end + 1) {
+        for (end = at; end < text->size && text->data[end] != '\n';) end++;
+        text_append_escaped(&safe, text->data + at, end - at);
+        text_append(&safe, "\n", 1);
+    }
+    fputs(safe.data ? safe.data : "", stdout);
+    free(safe.data);
+}
+
+static bool show(const Dataset *dataset, const Tokenizer *tokenizer, int64_t id, Error *err) {
+    Pack pack;
+    if (id >= dataset_samples(dataset))
+        return fail(err, "--show %lld: the samples are numbered 0 to %lld", (long long)id,
+                    (long long)dataset_samples(dataset) - 1);
+    if (!dataset_load(dataset, id, &pack, err)) return false;
+    printf("\nsample %lld, %s: %d tokens, %d tiles; labelled text is in [[ ]]\n", (long long)id,
+           dataset_place(dataset, id).text, pack.rows, pack.tiles);
+    Text text = {0};
+    int32_t slot = tokenizer_added_id(tokenizer, "<IMG_CONTEXT>");
+    for (int32_t row = 0, end; row < pack.rows; row = end) {
+        for (end = row + 1; pack.tokens[row] == slot && end < pack.rows && pack.tokens[end] == slot;) end++;
+        bool labelled = pack.labels[row] != NO_LABEL;
+        if (labelled && (row == 0 || pack.labels[row - 1] == NO_LABEL)) text_printf(&text, "[[");
+        tokenizer_decode(tokenizer, pack.tokens[row], &text);
+        if (end - row > 1) text_printf(&text, " x %d", end - row);
+        if (labelled && (end == pack.rows || pack.labels[end] == NO_LABEL)) text_printf(&text, "]]");
+    }
+    print_text(&text);
+    free(text.data);
+    pack_free(&pack);
+    return true;
+}
+
+static bool dump_sample(const Options *options, const Pack *pack, File *lines, Error *err) {
+    Text line = {0}, picture = {0};
+    for (int32_t i = 0; i < pack->rows; i++) text_printf(&line, i ? ", %d" : "{\"input_ids\": [%d", pack->tokens[i]);
+    for (int32_t i = 0; i < pack->rows; i++) text_printf(&line, i ? ", %d" : "], \"labels\": [%d", pack->labels[i]);
+    text_printf(&line, "], \"tiles\": %d}\n", pack->tiles);
+    long long side = options->data.force_image_size;
+    text_printf(&picture, "P6\n%lld %lld\n255\n", side, side * pack->tiles);
+    text_append(&picture, pack->pixels, 3 * side * side * pack->tiles);
+    Path path = path_join(options->dump, label("%lld.ppm", (long long)pack->samples[0].id).text);
+    bool ok = file_write_at(lines, line.data, line.size, lines->size, err) &&
+              (pack->tiles == 0 || file_write_all(path.text, picture.data, picture.size, err));
+    lines->size += line.size;
+    free(line.data), free(picture.data);
+    return ok;
+}
+
+static bool dump(const Options *options, const Dataset *dataset, Error *err) {
+    File lines = {0};
+    const Text *skipped = &dataset_bad_samples(dataset)->jsonl;
+    bool ok = folder_create(options->dump, err) &&
+              file_create(&lines, path_join(options->dump, "samples.jsonl").text, err) &&
+              (skipped->size == 0 ||
+               file_write_all(path_join(options->dump, "skipped.jsonl").text, skipped->data, skipped->size, err));
+    for (int64_t id = 0; ok && id < dataset_samples(dataset); id++) {
+        Pack pack;
+        ok = dataset_load(dataset, id, &pack, err) && dump_sample(options, &pack, &lines, err);
+        pack_free(&pack);
+        progress_show("dumping", id + 1, dataset_samples(dataset));
+    }
+    file_close(&lines);
+    return ok;
+}
+
+int command_data(Options *options) {
+    Error err;
+    options->data.decode = options->decode || options->dump; /* a dump holds only samples that decode */
+    Tokenizer *tokenizer = tokenizer_open(options->model_name_or_path, &err);
+    Dataset *dataset = tokenizer && read_model_sizes(options, tokenizer, &err)
+                           ? dataset_open(&options->data, tokenizer, NULL, &err)
+                           : NULL;
+    if (dataset) print_summary(options, dataset);
+    int status = !dataset || (options->show >= 0 && !show(dataset, tokenizer, options->show, &err)) ? EXIT_BAD_INPUT
+                 : options->dump && !dump(options, dataset, &err)                                   ? EXIT_JOB_FAILED
+                                                                                                    : 0;
+    dataset_close(dataset);
+    tokenizer_close(tokenizer);
+    return status ? error_report(&err, status) : 0;
+}
