@@ -4,3 +4,8 @@ $(BUILD)/tests/hangs/toy: $(BUILD)/objects/tests/hangs/toy/toy.o $(BUILD)/libloc
 	@$(CC) $(ALL_CFLAGS) $(LDFLAGS) $^ $(LIBRARY_LIBS) -o $@
 
 $(patsubst %.c,$(BUILD)/%,$(wildcard tests/hangs/test_*.c)): | $(BUILD)/tests/hangs/toy
+
+# make campaign [RUNS=600 SEED=1]: seeded faults in the real trainer. `make test` runs a few.
+.PHONY: campaign
+campaign: $(BUILD)/lockstep $(BUILD)/tests/hangs/test_campaign
+	@LOCKSTEP_BUILD=$(abspath $(BUILD)) $(BUILD)/tests/hangs/test_campaign $(or $(RUNS),600) $(or $(SEED),1)

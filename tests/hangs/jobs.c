@@ -11,7 +11,7 @@ Job job_start(int ranks, const char *command) {
     Job job = {.ranks = ranks, .output = fresh_path("out"), .pids = fresh_path("pids")};
     const char *output = strstr(command, "OUTPUT");
     if (output) command = string("%.*s%s%s", (int)(output - command), command, job.output, output + strlen("OUTPUT"));
-    const char *launcher = ranks > 1 ? string("mpirun --quiet --oversubscribe --bind-to none -np %d", ranks) : "";
+    const char *launcher = ranks > 1 ? string("mpirun --oversubscribe --bind-to none -np %d", ranks) : "";
     job.process = start("mkdir %s && exec %s sh -c 'echo $$ > %s/${OMPI_COMM_WORLD_RANK:-0}; exec %s'", job.pids,
                         launcher, job.pids, command);
     return job;
@@ -52,7 +52,7 @@ void job_finish(Job *job, int status) {
     for (int rank = 0; rank < job->ranks; rank++)
         for (; is_alive(job_pid(job, rank)); sleep_seconds(0.02))
             if (clock_seconds() > deadline) fail_msg("rank %d outlived the job: %s", rank, process->command);
-    if (process->status != status)
+    if (status != ANY_STATUS && process->status != status)
         fail_msg("exit %d, expected %d: %s\n%s", process->status, status, process->command, process->err);
 }
 
@@ -66,7 +66,8 @@ const char *report_of(const Job *job) {
         report = at + strlen("lockstep: ");
     }
     if (!report) fail_msg("no report: %s\n%s", job->process.command, err);
-    return report;
+    const char *banner = strstr(report, "\n-----"); /* mpirun's own notice */
+    return banner ? string("%.*s", (int)(banner - report), report) : report;
 }
 
 const char *explained(const char *paths) { return run(0, "%s explain %s", lockstep(1), paths).out; }

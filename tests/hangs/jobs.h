@@ -14,6 +14,7 @@ Job toy_start(int ranks, const char *scene, double timeout, const char *fault);
 void job_await_running(const Job *job); /* the toy says when it has made a step */
 pid_t job_pid(const Job *job, int rank);
 void job_signal_all(const Job *job, int signal);
+enum { ANY_STATUS = -1 };
 /* Waits for the end, and fails the test if any rank outlives it or the status is another. */
 void job_finish(Job *job, int status);
 
