@@ -1,0 +1,12 @@
+# make bench: lockstep beside PyTorch. WORKLOADS go to bench/run.py. PYTHON names one that has the packages already.
+BENCH_VENV = $(BUILD)/bench-venv
+
+$(BENCH_VENV)/installed:
+	@$(PACKAGES) install bench
+	python3 -m venv $(BENCH_VENV)
+	$(BENCH_VENV)/bin/pip install --disable-pip-version-check 'torch>=2.10' 'transformers>=5' numpy pillow
+	@touch $@
+
+.PHONY: bench
+bench: all $(if $(PYTHON),,$(BENCH_VENV)/installed)
+	@$(or $(PYTHON),$(BENCH_VENV)/bin/python) -Bu bench/run.py --lockstep $(BUILD)/lockstep $(WORKLOADS)
