@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "base/hash.h"
 #include "base/memory.h"
@@ -47,6 +48,22 @@ Text *share_string(World world, const char *what, const char *mine) {
 void texts_free(Text *texts, int count) {
     for (int i = 0; i < count; i++) free(texts[i].data);
     free(texts);
+}
+
+Node find_node(World world) {
+    char name[256] = "";
+    gethostname(name, sizeof name - 1);
+    Text *hosts = share_string(world, "hosts", name);
+    Node node = {.run = 1};
+    for (int rank = 0; rank < world.ranks; rank++) {
+        bool here = strcmp(hosts[rank].data, name) == 0;
+        node.ranks += here, node.rank += here && rank < world.rank;
+        if (rank == node.run && strcmp(hosts[rank].data, hosts[0].data) == 0) node.run++;
+    }
+    for (int rank = 0; rank < world.ranks; rank++)
+        if (strcmp(hosts[rank].data, hosts[rank - rank % node.run].data) != 0) node.run = world.ranks;
+    texts_free(hosts, world.ranks);
+    return node;
 }
 
 bool agree(World world, bool ok, Error *err) {

@@ -15,6 +15,14 @@ void texts_free(Text *texts, int count);
 /* Gives every rank the bytes of rank 0. */
 void share_from_first(World world, const char *what, void *bytes, int64_t size);
 
+/* Ranks that share a host's name share a node. */
+typedef struct {
+    int rank, ranks; /* within this rank's node */
+    int run;         /* ranks a node if the nodes are runs of that many, as two-level exchanges need; else all ranks */
+} Node;
+
+Node find_node(World world);
+
 /* True if `ok` on every rank. Otherwise every rank gets the message of the first that failed. */
 bool agree(World world, bool ok, Error *err);
 /* True if every rank has the same facts. Otherwise names the first that differs and the ranks in the minority. */

@@ -1,7 +1,6 @@
 #include "train/job.h"
 
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "base/hash.h"
 #include "base/progress.h"
@@ -37,25 +36,6 @@ static bool agree_on_new(World world, json_t *facts, Error *err) {
     return ok;
 }
 
-/* Ranks that share a host's name share a node. Two-level exchanges need the nodes to be equal runs of ranks. */
-static int find_local_rank(Job *job) {
-    char name[256] = "";
-    gethostname(name, sizeof name - 1);
-    World world = job->world;
-    Text *hosts = share_string(world, "hosts", name);
-    int local_rank = 0, run = 1;
-    for (int rank = 0; rank < world.ranks; rank++) {
-        bool here = strcmp(hosts[rank].data, name) == 0;
-        job->local_ranks += here, local_rank += here && rank < world.rank;
-        if (rank == run && strcmp(hosts[rank].data, hosts[0].data) == 0) run++;
-    }
-    for (int rank = 0; rank < world.ranks; rank++)
-        if (strcmp(hosts[rank].data, hosts[rank - rank % run].data) != 0) run = world.ranks;
-    if (!job->options->ranks_per_node) job->options->ranks_per_node = run;
-    texts_free(hosts, world.ranks);
-    return local_rank;
-}
-
 static bool check_heads_for_gpu(const Config *config, Error *err) {
     int64_t sizes[] = {config->text.head_dim, config->vision.layers ? config->vision.width / config->vision.heads : 64};
     for (int i = 0; i < COUNT_OF(sizes); i++)
@@ -84,10 +64,12 @@ bool job_open(Job *job, Options *options, World world, bool training, Error *err
     json_object_update_new(facts, options_json(options, FLAGS_OF_JOB));
     if (!agree_on_new(world, facts, err)) return false;
 
-    int local_rank = find_local_rank(job);
+    Node node = find_node(world);
+    job->local_ranks = node.ranks;
+    if (!options->ranks_per_node) options->ranks_per_node = node.run;
     bool ok = model_files_open(&job->files, options, WITH_WEIGHTS | (training ? FOR_TRAINING : 0), err) &&
               model_fingerprint(&job->files, &job->fingerprint, err) &&
-              (job->tokenizer = tokenizer_open(options->model_name_or_path, err)) && open_device(job, local_rank, err);
+              (job->tokenizer = tokenizer_open(options->model_name_or_path, err)) && open_device(job, node.rank, err);
     return agree(world, ok, err) && agree_on_new(world,
                                                  json_pack("{ss ss}", "the model", hex(job->fingerprint).text,
                                                            "the device", job->backend->asynchronous ? "cuda" : "cpu"),

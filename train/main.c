@@ -20,7 +20,6 @@
 #pragma weak command_tokenize
 #pragma weak command_repro
 #pragma weak command_replay
-#pragma weak command_selftest
 #pragma weak agree
 #pragma weak report_agreed
 
@@ -42,7 +41,7 @@ static const Command COMMANDS[] = {
     {"explain", "PATH...", "Say why a job hung, from its output folder or its logs", command_explain, NULL},
     {"repro", "NAME [FLAGS]", "Reproduce a publicly reported failure", NULL, command_repro},
     {"replay", "RUN FLAGS", "Rerun one step of the run in an output folder", NULL, command_replay},
-    {"selftest", "[FLAGS]", "Test this machine's kernels and links", NULL, command_selftest},
+    {"selftest", "[KERNEL...] FLAGS", "Test this machine's kernels and links", NULL, command_selftest},
 };
 
 static int list_commands(FILE *stream, int status) {

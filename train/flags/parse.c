@@ -110,7 +110,7 @@ static bool names_flag_file(const char *word) {
     return extension && strcasecmp(extension, ".json") == 0;
 }
 
-static bool takes_arguments(const char *command) { return word_index("explain repro replay", command) >= 0; }
+static bool takes_arguments(const char *command) { return word_index("explain repro replay selftest", command) >= 0; }
 
 /* Whether a word is one more value of a flag that has `count` so far. */
 static bool continues(const Options *options, const Flag *flag, size_t count, const char *word) {
