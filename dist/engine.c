@@ -119,8 +119,8 @@ static void zero(const Engine *e, void *array, int64_t floats) {
 
 bool engine_start(Engine *e, const Backend *backend, double deadline_seconds, Error *err) {
     e->backend = backend;
-    e->streams[ON_HOST] = e->streams[ON_COMPUTE] = backend->stream_create();
-    e->streams[ON_TRANSFER] = backend->stream_create();
+    e->streams[ON_HOST] = e->streams[ON_COMPUTE] = backend->stream_create(false);
+    e->streams[ON_TRANSFER] = backend->stream_create(true);
     *e->marks = (DeviceMarks){0};
     if (!backend->asynchronous) e->transport = host_transport();
     if (backend->asynchronous && e->options.ranks > 1 && !connect_devices(e, deadline_seconds, err)) return false;

@@ -299,7 +299,7 @@ typedef struct Backend {
     void (*copy)(void *to, const void *from, int64_t bytes, Stream *stream); /* within and between the two spaces */
     void (*fill)(void *to, int byte, int64_t bytes, Stream *stream);
 
-    Stream *(*stream_create)(void);
+    Stream *(*stream_create)(bool urgent); /* an urgent stream's kernels do not queue behind the other's long ones */
     void (*stream_destroy)(Stream *stream);
     Event *(*event_create)(void);
     void (*event_destroy)(Event *event);

@@ -55,7 +55,7 @@ static void cpu_fill(void *to, int byte, int64_t bytes, UNUSED Stream *stream) {
 }
 
 static char handle; /* stands for every stream and event */
-static Stream *create_stream(void) { return (Stream *)&handle; }
+static Stream *create_stream(UNUSED bool urgent) { return (Stream *)&handle; }
 static Event *create_event(void) { return (Event *)&handle; }
 static void ignore_stream(UNUSED Stream *stream) {}
 static void ignore_event(UNUSED Event *event) {}

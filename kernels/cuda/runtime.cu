@@ -42,9 +42,9 @@ static void fill(void *to, int byte, int64_t bytes, Stream *stream) {
     if (bytes > 0) check(cudaMemsetAsync(to, byte, bytes, stream->handle), "fill");
 }
 
-static Stream *stream_create() {
+static Stream *stream_create(bool urgent) {
     Stream *stream = new Stream();
-    check(cudaStreamCreateWithFlags(&stream->handle, cudaStreamNonBlocking), "creating a stream");
+    check(cudaStreamCreateWithPriority(&stream->handle, cudaStreamNonBlocking, urgent ? -1 : 0), "creating a stream");
     check(cudaMalloc(&stream->library_space, LIBRARY_BYTES), "allocating a stream's workspace");
     check(cudaMalloc(&stream->partials, PARTIAL_BYTES), "allocating a stream's workspace");
     return stream;

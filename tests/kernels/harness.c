@@ -247,7 +247,7 @@ int64_t pair_of(const Window *w, int64_t row) { return w->host.pair_at[w->host.f
 int run_kernel_cases(const Backend *tested) {
 #define LIST_TEST(name) cmocka_unit_test(test_##name),
     const struct CMUnitTest tests[] = {KERNEL_TESTS(LIST_TEST)};
-    harness.backend = tested, harness.stream = tested->stream_create();
+    harness.backend = tested, harness.stream = tested->stream_create(false);
     cmocka_set_test_filter(getenv("LOCKSTEP_CASES"));
     int failures = cmocka_run_group_tests_name(tested->name, tests, NULL, NULL);
     release_tensors();

@@ -41,7 +41,7 @@ cudaError_t device_fault; /* once set, every call gives it */
 bool queued_since_wait;
 
 size_t place_of(char who) {
-    static const char *const orders[] = {"h01", "h10", "0h1", "1h0", "01h", "10h"};
+    static const char *const orders[] = {"hct", "htc", "cht", "thc", "cth", "tch"};
     const char *order = getenv("LOCKSTEP_SIM_ORDER"), *seed = getenv("LOCKSTEP_SIM_SEED");
     return std::string(order ? order : orders[seed ? strtoul(seed, nullptr, 10) % 6 : 0]).find(who);
 }
@@ -138,8 +138,8 @@ cudaError_t cudaMemsetAsync(void *to, int byte, size_t bytes, cudaStream_t strea
     return enqueue_once(stream, [=] { memset(to, byte, bytes); });
 }
 
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned) {
-    *stream = new CUstream_st{place_of((char)('0' + streams.size() % 2)), {}};
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned, int priority) {
+    *stream = new CUstream_st{place_of(priority < 0 ? 't' : 'c'), {}};
     streams.push_back(*stream);
     std::stable_sort(streams.begin(), streams.end(), [](auto a, auto b) { return a->place < b->place; });
     return device_fault;

@@ -1,7 +1,7 @@
 /* What the stand-ins for the CUDA runtime, cuBLASLt and NCCL share. They replace those libraries at link time.
  *
- * LOCKSTEP_SIM_ORDER   who runs first when several can: the host (h) and the streams, by order of creation (0, 1),
- *                      such as "h10". Without it LOCKSTEP_SIM_SEED picks one of the six, and without that it is "h01".
+ * LOCKSTEP_SIM_ORDER   who runs first when several can: the host (h), the compute stream (c) and the transfer one (t),
+ *                      such as "htc". Without it LOCKSTEP_SIM_SEED picks one of the six, and without that it is "hct".
  * LOCKSTEP_SIM_FAULT   "kind:n" or "kind:n:gpu" spoils the nth chance, from 1, on every GPU or on one. The kinds are
  *                      lost_wait, hung_kernel, bad_kernel, hung_start, hung_nccl, nccl_error and wrong_bytes.
  * LOCKSTEP_SIM_COUNTS  if set, each process prints at exit what it asked of the device. */

@@ -17,7 +17,7 @@ static void drain(Stream *stream) {
 static int hand_over(const char *order, int writer, bool wait) {
     setenv("LOCKSTEP_SIM_ORDER", order, 1);
     Stream *streams[2];
-    for (int i = 0; i < 2; i++) streams[i] = gpu->stream_create();
+    for (int i = 0; i < 2; i++) streams[i] = gpu->stream_create(i == 1);
     Event *written = gpu->event_create();
     uint8_t *device = gpu->allocate(SPACE_DEVICE, 1), *host = gpu->allocate(SPACE_PINNED, 1);
     gpu->fill(device, 7, 1, streams[writer]);
@@ -35,20 +35,20 @@ static int hand_over(const char *order, int writer, bool wait) {
 
 static void a_wait_orders_two_streams_under_every_priority(void **state) {
     (void)state;
-    static const char *const orders[] = {"h01", "h10", "0h1", "1h0", "01h", "10h"};
+    static const char *const orders[] = {"hct", "htc", "cht", "thc", "cth", "tch"};
     for (int i = 0; i < 2 * COUNT_OF(orders); i++) assert_int_equal(hand_over(orders[i / 2], i % 2, true), 7);
 }
 
 static void without_it_the_reader_sees_poison(void **state) {
     (void)state;
-    assert_int_equal(hand_over("h10", 0, false), 0xff);
-    assert_int_equal(hand_over("h01", 1, false), 0xff);
+    assert_int_equal(hand_over("htc", 0, false), 0xff);
+    assert_int_equal(hand_over("hct", 1, false), 0xff);
 }
 
 static void pinned_memory_is_read_and_written_late(void **state) {
     (void)state;
-    setenv("LOCKSTEP_SIM_ORDER", "h01", 1);
-    Stream *stream = gpu->stream_create();
+    setenv("LOCKSTEP_SIM_ORDER", "hct", 1);
+    Stream *stream = gpu->stream_create(false);
     int64_t *host = gpu->allocate(SPACE_PINNED, 3 * sizeof *host);
     host[0] = 1, host[1] = host[2] = 0;
     gpu->copy(host + 1, host, sizeof *host, stream);
@@ -64,7 +64,7 @@ static void pinned_memory_is_read_and_written_late(void **state) {
 
 static void having_no_room_is_not_a_lasting_failure(void **state) {
     (void)state;
-    Stream *stream = gpu->stream_create();
+    Stream *stream = gpu->stream_create(false);
     assert_null(gpu->allocate(SPACE_DEVICE, gpu->memory_bytes + 1));
     drain(stream);
     gpu->stream_destroy(stream);
