@@ -296,7 +296,8 @@ typedef struct Backend {
 
     void *(*allocate)(Space space, int64_t bytes); /* aligned to 256 bytes, not zeroed; NULL if there is no room */
     void (*release)(Space space, void *block);
-    void (*copy)(void *to, const void *from, int64_t bytes, Stream *stream); /* within and between the two spaces */
+    /* Within and between the two spaces. One side may be ordinary host memory, and then the host may have to wait. */
+    void (*copy)(void *to, const void *from, int64_t bytes, Stream *stream);
     void (*fill)(void *to, int byte, int64_t bytes, Stream *stream);
 
     Stream *(*stream_create)(bool urgent); /* an urgent stream's kernels do not queue behind the other's long ones */

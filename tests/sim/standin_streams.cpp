@@ -125,12 +125,14 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, const void *) 
     return device_fault;
 }
 
-/* The real one also takes pageable memory, but then makes the host wait. */
+/* One side may be pageable memory, and then the host waits. */
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind, cudaStream_t stream) {
-    if (!sim::reachable(to, bytes) || !sim::reachable(from, bytes))
+    int pageable = !sim::reachable(to, 0) + !sim::reachable(from, 0);
+    if (pageable == 2 || sim::reachable(to, bytes) + sim::reachable(from, bytes) + pageable != 2)
         sim::refuse("a copy of %zu bytes from %p to %p leaves device and pinned memory", bytes, from, to);
     if ((size_t)labs((const char *)to - (const char *)from) < bytes) sim::refuse("a copy overlaps itself");
-    return enqueue_once(stream, [=] { memcpy(to, from, bytes); });
+    enqueue_once(stream, [=] { memcpy(to, from, bytes); });
+    return pageable ? cudaStreamSynchronize(stream) : device_fault;
 }
 
 cudaError_t cudaMemsetAsync(void *to, int byte, size_t bytes, cudaStream_t stream) {
