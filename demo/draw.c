@@ -11,7 +11,7 @@
 #include "base/random.h"
 #include "data/template.h"
 
-enum { SIDE = 56, TRAINING_PICTURES = 8000, HELD_OUT_PICTURES = 300, BLIND_RECORDS = 2400, TEXT_EVERY = 8 };
+enum { SIDE = 56, TRAINING_PICTURES = 8000, HELD_OUT_PICTURES = 300, BLIND_RECORDS = 1000, TEXT_EVERY = 8 };
 enum { COLOUR, SHAPE, CORNER, FEATURES };
 enum { CHOICES = 4 };
 
@@ -21,6 +21,8 @@ static const char *const ANSWERS[FEATURES][CHOICES] = {{"red", "green", "blue", 
                                                        {"northwest", "northeast", "southwest", "southeast"}};
 static const uint8_t COLOURS[CHOICES][3] = {{220, 50, 50}, {50, 200, 70}, {70, 110, 225}, {225, 210, 50}};
 
+static Label picture_path(int n) { return label("pictures/%d.png", n); }
+static uint64_t picture_key(int n) { return random_key(0, n); }
 static int feature_of(uint64_t key, int feature) { return (int)random_below(key, feature, CHOICES); }
 
 /* x and y run from -1 to 1 across the shape. */
@@ -55,12 +57,24 @@ static bool draw(const char *path, uint64_t key, Error *err) {
     return png_image_write_to_file(&image, path, 0, pixels, 0, NULL) || fail(err, "%s: %s", path, image.message);
 }
 
-static void add_record(Text *records, const char *picture, const char *question, const char *answer) {
-    text_printf(records,
-                "{%s\"conversations\": [{\"from\": \"human\", \"value\": \"%s%s\"}, "
-                "{\"from\": \"gpt\", \"value\": \"%s\"}]}\n",
-                picture ? label("\"image\": \"%s\", ", picture).text : "", picture ? "<image>\\n" : "", question,
-                answer);
+static void add_exchange(Text *records, const char *question, const char *answer, const char *end) {
+    text_printf(records, "{\"from\": \"human\", \"value\": \"%s\"}, {\"from\": \"gpt\", \"value\": \"%s\"}%s", question,
+                answer, end);
+}
+
+/* Every question about picture n, in an order that turns with n, with the answers of the picture that has the key. */
+static void add_record(Text *records, int n, uint64_t key) {
+    text_printf(records, "{\"image\": \"%s\", \"conversations\": [", picture_path(n).text);
+    for (int turn = 0; turn < FEATURES; turn++) {
+        int feature = (n + turn) % FEATURES;
+        add_exchange(records, label("%s%s", turn ? "" : "<image>\\n", QUESTIONS[feature]).text,
+                     ANSWERS[feature][feature_of(key, feature)], turn + 1 < FEATURES ? ", " : "]}\n");
+    }
+}
+
+static void add_text_record(Text *records, int digit) {
+    text_printf(records, "{\"conversations\": [");
+    add_exchange(records, label("After %d?", digit).text, label("%d", digit + 1).text, "]}\n");
 }
 
 static bool finish_file(const char *name, Text *text, Error *err) {
@@ -69,51 +83,38 @@ static bool finish_file(const char *name, Text *text, Error *err) {
     return ok;
 }
 
-/* Picture number n has the key random_key(0, n), and is asked question n % FEATURES. */
-static bool write_training_set(Error *err) {
-    Text records = {0};
-    bool ok = true;
-    for (int n = 0; ok && n < TRAINING_PICTURES; n++) {
-        Label picture = label("pictures/%d.png", n);
-        uint64_t key = random_key(0, n);
-        ok = draw(picture.text, key, err);
-        add_record(&records, picture.text, QUESTIONS[n % FEATURES],
-                   ANSWERS[n % FEATURES][feature_of(key, n % FEATURES)]);
-        int number = n / TEXT_EVERY % 9;
-        if (n % TEXT_EVERY == 0)
-            add_record(&records, NULL, label("After %d?", number).text, label("%d", number + 1).text);
+/* The blind set has answers drawn at random, from which a model learns the words and nothing about pictures. */
+static bool write_training_sets(Error *err) {
+    Text records = {0}, blind = {0};
+    for (int n = 0; n < TRAINING_PICTURES; n++) {
+        add_record(&records, n, picture_key(n));
+        if (n % TEXT_EVERY == 0) add_text_record(&records, n / TEXT_EVERY % 9);
+        if (n < BLIND_RECORDS) add_record(&blind, n, random_key(1, n));
     }
-    return finish_file("train.jsonl", &records, err) && ok;
+    bool ok = finish_file("train.jsonl", &records, err);
+    return finish_file("blind.jsonl", &blind, err) && ok;
 }
 
 static bool write_held_out_set(Error *err) {
     Text questions = {0}, answers = {0};
-    bool ok = true;
-    for (int n = TRAINING_PICTURES; ok && n < TRAINING_PICTURES + HELD_OUT_PICTURES; n++) {
-        Label picture = label("pictures/%d.png", n);
-        uint64_t key = random_key(0, n);
-        ok = draw(picture.text, key, err);
-        text_printf(&questions, "{\"image\": \"%s\", \"prompt\": \"%s\"}\n", picture.text, QUESTIONS[n % FEATURES]);
-        text_printf(&answers, "\"%s\"\n", ANSWERS[n % FEATURES][feature_of(key, n % FEATURES)]);
+    for (int n = TRAINING_PICTURES; n < TRAINING_PICTURES + HELD_OUT_PICTURES; n++) {
+        int feature = n % FEATURES;
+        text_printf(&questions, "{\"image\": \"%s\", \"prompt\": \"%s\"}\n", picture_path(n).text, QUESTIONS[feature]);
+        text_printf(&answers, "\"%s\"\n", ANSWERS[feature][feature_of(picture_key(n), feature)]);
     }
-    ok = finish_file("questions.jsonl", &questions, err) && ok;
+    bool ok = finish_file("questions.jsonl", &questions, err);
     return finish_file("answers.jsonl", &answers, err) && ok;
 }
 
-/* The same questions with answers drawn at random, from which a model learns the words and nothing about pictures. */
-static bool write_blind_set(Error *err) {
-    Text records = {0};
-    for (int n = 0; n < BLIND_RECORDS; n++)
-        add_record(&records, label("pictures/%d.png", n).text, QUESTIONS[n % FEATURES],
-                   ANSWERS[n % FEATURES][feature_of(random_key(1, n), 0)]);
-    return finish_file("blind.jsonl", &records, err);
+static void add_token(json_t *tokens, const char *text) {
+    json_object_set_new(tokens, text, json_integer(256 + (json_int_t)json_object_size(tokens)));
 }
 
-/* A token for each byte, spelled as byte-level BPE does, and no merges. The template's system text is one token too,
- * or it would be most of every sample. */
+/* A token for each byte, spelled as byte-level BPE does. In place of merges, the demo's phrases are added whole. */
 static bool write_tokenizer(Error *err) {
-    static const char *const added[] = {"<|endoftext|>", "<|im_start|>",  "<|im_end|>",   "<img>",
-                                        "</img>",        "<IMG_CONTEXT>", INTERNVL_SYSTEM};
+    static const char *const of_template[] = {"<|endoftext|>", "<|im_start|>",  "<|im_end|>", "<img>",
+                                              "</img>",        "<IMG_CONTEXT>", "system",     "user",
+                                              "assistant",     INTERNVL_SYSTEM};
     json_t *bytes = json_object(), *tokens = json_object();
     for (int byte = 0, unprintable = 0; byte < 256; byte++) {
         bool printable = (byte > ' ' && byte < 127) || (byte > 160 && byte != 173);
@@ -121,7 +122,11 @@ static bool write_tokenizer(Error *err) {
         utf8proc_encode_char(printable ? byte : 256 + unprintable++, spelling);
         json_object_set_new(bytes, (const char *)spelling, json_integer(byte));
     }
-    for (int i = 0; i < COUNT_OF(added); i++) json_object_set_new(tokens, added[i], json_integer(256 + i));
+    for (int i = 0; i < COUNT_OF(of_template); i++) add_token(tokens, of_template[i]);
+    for (int feature = 0; feature < FEATURES; feature++) {
+        add_token(tokens, QUESTIONS[feature]);
+        for (int i = 0; i < CHOICES; i++) add_token(tokens, ANSWERS[feature][i]);
+    }
     bool ok = folder_create("config", err) && json_write("config/vocab.json", bytes, err) &&
               json_write("config/added_tokens.json", tokens, err) && file_write_all("config/merges.txt", "", 0, err);
     json_decref(bytes);
@@ -131,7 +136,9 @@ static bool write_tokenizer(Error *err) {
 
 int main(void) {
     Error err;
-    bool ok = folder_create("pictures", &err) && write_tokenizer(&err) && write_training_set(&err) &&
-              write_held_out_set(&err) && write_blind_set(&err);
+    bool ok = folder_create("pictures", &err) && write_tokenizer(&err) && write_training_sets(&err) &&
+              write_held_out_set(&err);
+    for (int n = 0; ok && n < TRAINING_PICTURES + HELD_OUT_PICTURES; n++)
+        ok = draw(picture_path(n).text, picture_key(n), &err);
     return ok ? 0 : error_report(&err, EXIT_JOB_FAILED);
 }
