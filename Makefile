@@ -55,10 +55,7 @@ $(BUILD)/liblockstep.a: $(OBJECTS)
 
 $(BUILD)/lockstep: $(BUILD)/objects/train/main.o $(BUILD)/liblockstep.a
 	@echo "link $@"
-	@$(CC) $(ALL_CFLAGS) $(LDFLAGS) -Wl,--build-id $(LANDED) $^ $(LIBRARY_LIBS) -o $@
-
-# Until every command has landed, main.c names them weakly, and a weak name takes nothing from an archive.
-LANDED = $$(nm $(BUILD)/liblockstep.a | awk '/ T (command_.*|watchdog_start|agree|report_agreed)$$/ {print "-u", $$3}')
+	@$(CC) $(ALL_CFLAGS) $(LDFLAGS) -Wl,--build-id $^ $(LIBRARY_LIBS) -o $@
 
 $(BUILD)/train: $(BUILD)/lockstep
 	@ln -sf lockstep $@

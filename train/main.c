@@ -10,19 +10,6 @@
 #include "train/commands.h"
 #include "train/version.h"
 
-/* Until every command has landed. */
-#pragma weak command_train
-#pragma weak command_plan
-#pragma weak command_data
-#pragma weak command_eval
-#pragma weak command_generate
-#pragma weak command_init
-#pragma weak command_tokenize
-#pragma weak command_repro
-#pragma weak command_replay
-#pragma weak agree
-#pragma weak report_agreed
-
 typedef struct {
     const char *name, *arguments, *summary;
     int (*alone)(Options *options);
@@ -39,7 +26,6 @@ static const Command COMMANDS[] = {
     {"merge", "[FILE.json] FLAGS", "Write a model with --adapters merged into its weights", NULL, command_merge},
     {"tokenize", "FLAGS < FILE.jsonl", "Print the token ids of each line's \"text\"", command_tokenize, NULL},
     {"explain", "PATH...", "Say why a job hung, from its output folder or its logs", command_explain, NULL},
-    {"repro", "NAME [FLAGS]", "Reproduce a publicly reported failure", NULL, command_repro},
     {"replay", "RUN FLAGS", "Rerun one step of the run in an output folder", NULL, command_replay},
     {"selftest", "[KERNEL...] FLAGS", "Test this machine's kernels and links", NULL, command_selftest},
 };
