@@ -1,0 +1,31 @@
+/* Training runs on the fixture, small models of other families, and ways to compare what runs leave behind. */
+#pragma once
+#include "model/safetensors.h"
+#include "tests/support/support.h"
+
+#define FIXTURE "tests/fixture"
+
+/* `train` on the fixture, on the CPU, with all six samples in each step. Later flags override. */
+const char *fixture_command(int ranks, const char *output, const char *flags);
+/* Runs it into a new folder, and returns that. The first step's gradients go to gradients_of(folder). */
+const char *train_fixture(int ranks, const char *flags);
+const char *gradients_of(const char *output);
+
+/* A model with random weights and the fixture's tokenizer. `config` is JSON in which ' stands for ". */
+const char *random_model(const char *config, const char *flags);
+extern const char QWEN2_WITH_LARGE_VIT[], QWEN3_TIED[], MOE_CHOOSING_ALL[], TEXT_ONLY[];
+const char *text_records(void); /* a dataset with no picture */
+
+json_t *read_json(const char *path); /* lives until the program ends */
+int logged_steps(const char *output);
+double metric(const char *output, int step, const char *name);
+
+/* A path is a safetensors file, or a folder with a model or an adapter. */
+TensorFiles open_tensors(const char *path);
+float *tensor_values(TensorFiles *files, const StoredTensor *tensor); /* release with free() */
+/* The largest |got - want| / |want| among the tensors of `want`. A tensor that is nearly zero is held to a tenth of the
+ * typical size instead. With `origin`, sizes are distances from it. */
+double worst_error(const char *got, const char *want, const char *origin);
+void assert_same_file(const char *a, const char *b);
+/* Losses, norms, rates, first gradients and final weights are transformers', to fp32's rounding. */
+void assert_matches_fixture(const char *output);
