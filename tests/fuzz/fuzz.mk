@@ -6,6 +6,7 @@ FUZZ_TARGETS ?= $$($(BUILD)/fuzz/fuzzer)
 $(BUILD)/tests/fuzz/test_mutations: $(BUILD)/objects/tests/data/fixtures.o
 
 FUZZED = $(wildcard base/*.c data/*.c model/config.c model/safetensors.c train/options.c train/flags/*.c) \
+         $(filter-out %/explain.c %/records.c,$(wildcard train/explain/*.c)) \
          tests/fuzz/libfuzzer.c tests/fuzz/targets.c tests/data/fixtures.c tests/support/support.c
 
 $(BUILD)/fuzzer: $(FUZZED:%.c=$(BUILD)/objects/%.o)

@@ -7,6 +7,7 @@
 #include "data/tiles.h"
 #include "model/config.h"
 #include "tests/data/fixtures.h"
+#include "train/explain/explain.h"
 #include "train/options.h"
 
 static Text text_of(const char *words) { return (Text){.data = (char *)double_quoted(words), .size = strlen(words)}; }
@@ -172,7 +173,83 @@ static void seed_zero(Text seeds[]) {
                        "0.99]}}, 'train_batch_size': 8, 'gradient_clipping': 1.0}");
 }
 
+static void run_config(Text input) {
+    Config config = {0};
+    Error err;
+    if (!config_read(&config, path_parent(as_file("config.json", input).text).text, &err)) return;
+    assert_in_range(config.text.layers, 1, MAX_LAYERS);
+    assert_int_equal(config.text.heads % config.text.kv_heads, 0);
+    config_free(&config);
+}
+
+static void seed_config(Text seeds[]) { seeds[0] = text_of(read_text("demo/config.json")); }
+
+/* Every tensor that a header is accepted with must be readable. */
+static void read_tensors(TensorFiles *files) {
+    for (const StoredTensor *tensor = files->tensors; tensor && tensor < files->tensors + files->count; tensor++) {
+        float values[4];
+        Error err;
+        int64_t elements = shape_elements(tensor->shape), count = min64(elements, COUNT_OF(values));
+        assert_ok(tensor_read(files, tensor, elements - count, count, TYPE_F32, values, &err), err);
+    }
+}
+
+static void run_safetensors(Text input) {
+    TensorFiles files = {0};
+    Error err;
+    if (tensor_files_add(&files, as_file("weights.safetensors", input).text, &err)) read_tensors(&files);
+    tensor_files_close(&files);
+}
+
+static void seed_safetensors(Text seeds[]) {
+    static Text file;
+    TensorHeader header = {0};
+    tensor_header_add(&header, "a", (Shape){2, {2, 3}}, TYPE_F32);
+    tensor_header_add(&header, "b", (Shape){1, {4}}, TYPE_BF16);
+    file.size = 0;
+    tensor_header_finish(&header, &file);
+    memset(text_extend(&file, 32), 1, 32);
+    seeds[0] = file;
+}
+
+static void run_shards(Text input) {
+    TensorFiles files = {0};
+    Error err;
+    Path folder = path_parent(as_file("model.safetensors.index.json", input).text);
+    if (tensor_files_add_folder(&files, folder.text, "model", &err)) read_tensors(&files);
+    for (int i = 0; i < files.n_files; i++)
+        assert_true(starts_with(files.paths[i], folder.text) && !strstr(files.paths[i], "/../"));
+    tensor_files_close(&files);
+}
+
+static void seed_shards(Text seeds[]) {
+    seed_safetensors(seeds);
+    as_file("shard.safetensors", seeds[0]);
+    seeds[0] = text_of("{'metadata': {}, 'weight_map': {'a': 'shard.safetensors', 'b': 'shard.safetensors'}}");
+    seeds[1] = text_of("{'weight_map': {'a': 'x/../shard.safetensors'}}");
+}
+
+static void run_log(Text input) {
+    Text log = {0};
+    Findings findings = {0};
+    text_append(&log, input.data, input.size);
+    explain_paste(&log, &findings);
+    free(log.data), free(findings.verdict.data), free(findings.follows.data), free(findings.unknown.data);
+}
+
+static void seed_log(Text seeds[]) {
+    seeds[0] =
+        text_of("  3%|# | 3/90 [00:09<04:00]\n[rank1]:[E101 00:00:00.0 ProcessGroupNCCL.cpp:616] [Rank 1] Watchdog "
+                "caught collective operation timeout: WorkNCCL(SeqNum=7, OpType=ALLREDUCE, NumelIn=8, NumelOut=8, "
+                "Timeout(ms)=600000)\n[rank0]:[Rank 0] Watchdog caught collective operation timeout: "
+                "WorkNCCL(SeqNum=7, OpType=_ALLGATHER_BASE, NumelIn=2, NumelOut=4, Timeout(ms)=600000)\n");
+}
+
 const Target TARGETS[] = {
+    {"config", run_config, seed_config},
+    {"safetensors", run_safetensors, seed_safetensors},
+    {"shards", run_shards, seed_shards},
+    {"log", run_log, seed_log},
     {"records", run_records, seed_records},
     {"meta", run_meta, seed_meta},
     {"image", run_image, seed_image},
