@@ -35,7 +35,7 @@ def write_records(path: Path, count: int, pictures: list[Path]) -> None:
         for number in range(count):
             question, answer = (" ".join(rng.choices(WORDS, k=rng.randint(3, 25))) for _ in range(2))
             turns = [{"from": "human", "value": question + "?"}, {"from": "gpt", "value": answer + "."}]
-            image = str(rng.choice(pictures)) if pictures else None
+            image = str(pictures[number % len(pictures)]) if pictures else None
             print(json.dumps({"id": number, "image": image, "conversations": turns}), file=file)
 
 
@@ -43,12 +43,16 @@ def bench_index(program: str, model: str, pictures: list[Path], largest: int, sc
     records = scratch / "records.jsonl"
     command = [program, "data", "--model_name_or_path", model, "--dataset", str(records), "--use_packed_ds", "True"]
     command += ["--dynamic_image_size", "True", "--use_thumbnail", "True", "--dataloader_num_workers", "1"]
-    for kind, named in ("text", []), ("one picture", pictures):
-        for count in largest // 10, largest:
-            write_records(records, count, named)
-            cached = [*command, "--index_cache", tempfile.mkdtemp(dir=scratch)]
-            (cold, peak), (warm, _) = cost(cached), cost(cached)
-            print(f"{count} records, {kind}: {cold:.1f} s, {count / cold:.0f}/s, {peak:.0f} MB; cached {warm:.2f} s")
+    tenth = largest // 10
+    links = [scratch / f"{number}.jpg" for number in range(tenth)]
+    for number, link in enumerate(links):
+        link.symlink_to(pictures[number % len(pictures)])
+    for count, named in (tenth, []), (largest, []), (largest, pictures), (tenth, links):
+        write_records(records, count, named)
+        cached = [*command, "--index_cache", tempfile.mkdtemp(dir=scratch)]
+        (cold, peak), (warm, _) = cost(cached), cost(cached)
+        print(f"{count} records, {len(named)} files: {cold:.1f} s, {count / cold:.0f}/s, {peak:.0f} MB")
+        print(f"    from the cache: {warm:.2f} s")
 
 
 def bench_tokenizer(program: str, model: str, scratch: Path) -> None:

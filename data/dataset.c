@@ -132,7 +132,7 @@ static bool add_samples(Dataset *d, const Source *source, Error *err) {
     for (int64_t record = source->first; record < end; record++) usable += !d->measures[record].cause;
     int64_t left = source->wanted && usable ? source->wanted : usable * max64(1, source->repeat);
     if (left > MAX_SAMPLES - d->n_samples)
-        return fail(err, "%s: repeating it passes the limit of %d samples", source->path, MAX_SAMPLES);
+        return fail(err, "%s: repeating it passes the limit of %d samples", escaped(source->path).text, MAX_SAMPLES);
     uint64_t key = random_key(random_key(d->options->seed, DRAW_SPLIT), source->first + 1);
     while (left > 0)
         for (int64_t record = source->first, to_come = usable; record < end; record++)
@@ -154,8 +154,8 @@ static bool list_samples(Dataset *d, Error *err) {
         if (!add_samples(d, &d->sources.items[i], err)) return false;
     if (d->n_samples == 0)
         return fail(err, "%s%s: no usable sample; check that it holds records, and its repeat_time%s%.*s",
-                    d->sources.items[0].path, d->sources.count > 1 ? " and the other files" : "", shown ? "\n" : "",
-                    shown, bad->summary.data);
+                    escaped(d->sources.items[0].path).text, d->sources.count > 1 ? " and the other files" : "",
+                    shown ? "\n" : "", shown, bad->summary.data);
     d->hash = hash_bytes(d->hash, d->measures, d->records.count * sizeof *d->measures);
     d->hash = hash_bytes(d->hash, d->samples, d->n_samples * sizeof *d->samples);
     return true;

@@ -133,7 +133,8 @@ bool scan_records(const File *file, Encoding *encoding, Spans *appended, Error *
         int64_t size = min64(BLOCK_BYTES, file->size - at);
         block.size = 0;
         ok = file_read_at(file, text_extend(&block, size), size, at, err);
-        if (ok && at == 0 && !recognise(block.data, size, &s.encoding, err)) ok = fail_within(err, "%s", file->path);
+        if (ok && at == 0 && !recognise(block.data, size, &s.encoding, err))
+            ok = fail_within(err, "%s", escaped(file->path).text);
         if (!ok) break;
         if (s.form == FORM_UNKNOWN) s.form = form_of(s.encoding, block.data, size);
         scan_block(&s, block.data, size, at);
@@ -141,7 +142,7 @@ bool scan_records(const File *file, Encoding *encoding, Spans *appended, Error *
     }
     if (ok && s.arrays) /* there is no telling how many records are lost */
         ok = fail(err, "%s:%lld: the array never ends; the file is cut short, or a bracket or quote is missing here",
-                  file->path, (long long)(s.in_record ? s.span.line : s.line));
+                  escaped(file->path).text, (long long)(s.in_record ? s.span.line : s.line));
     if (ok && s.in_record) close_record(&s);
     *encoding = s.encoding;
     free(block.data);

@@ -72,7 +72,7 @@ static bool read_setting(const json_t *settings, const char *key, double least, 
     else
         *value = word ? strtod(word, &end) : json_is_number(given) ? json_number_value(given) : -1;
     return (*value >= least && *value <= most && !(end && (*end || end == word))) ||
-           fail(err, "\"%s\" must be %s from %g to %g", key, most == 1 ? "true or false, or a number" : "a number",
+           fail(err, "\"%s\" must be %s from %.0f to %.0f", key, most == 1 ? "true or false, or a number" : "a number",
                 least, most);
 }
 

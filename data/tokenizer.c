@@ -96,7 +96,10 @@ static void encode_piece(const Vocabulary *vocabulary, const uint8_t *bytes, int
     for (int32_t i = 0; i < size; i++) piece.symbols[i] = (Symbol){vocabulary->byte_ids[bytes[i]], 0, i - 1, i + 1};
     for (int32_t i = 0; i < size; i++) piece.tree[size + i] = find_merge(&piece, i);
     for (int32_t node = size - 1; node > 0; node--) piece.tree[node] = winner(piece.tree, node);
-    while (piece.tree[1] != NO_MERGE) merge_at(&piece, (int32_t)(uint32_t)piece.tree[1]);
+    while (piece.tree[1] != NO_MERGE) {
+        merge_at(&piece, (int32_t)(uint32_t)piece.tree[1]);
+        if (size > SHORT) progress_tick();
+    }
     for (int32_t i = 0; i < size; i = piece.symbols[i].next) APPEND(out->ids, out->count, piece.symbols[i].id);
     if (size > SHORT) free(piece.symbols), free(piece.tree);
 }

@@ -107,11 +107,11 @@ static bool open_video(Visual *v, Dependencies *dependencies, Fault *fault) {
     ImageHeader header;
     if (read_header(v, v->path, &header, fault) && header.format == FORMAT_GIF)
         return read_frames(v, v->path, count_frame, &v->n_frames, fault);
-    Label name = escaped(v->path ? v->path : "VIDEO");
-    return blame(fault, CAUSE_VIDEO_FILE,
-                 "a video must be a folder of frames or a GIF; run: mkdir '%s.frames' && ffmpeg -i '%s' -vf fps=2 -q:v "
-                 "2 '%s.frames/frame_%%d.jpg'",
-                 name.text, name.text, name.text);
+    bool quotable = v->path && !strchr(v->path, '\'');
+    return blame(
+        fault, CAUSE_VIDEO_FILE,
+        "a video must be a folder of frames or a GIF; run: ffmpeg -i '%s' -vf fps=2 -q:v 2 FOLDER/frame_%%d.jpg",
+        escaped(quotable ? v->path : "VIDEO").text);
 }
 
 static bool locate(Visual *v, const char *name, Dependencies *dependencies, Fault *fault) {

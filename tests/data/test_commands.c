@@ -61,8 +61,29 @@ static void tokenize_prints_an_array_a_line(void **state) {
     assert_contains(process.err, "standard input:4");
 }
 
+/* One picture has a sound header and too few pixels, so only the rank that decodes it finds out. */
+static void a_picture_that_fails_in_training_is_skipped_once(void **state) {
+    (void)state;
+    Size size = {40, 40};
+    Text cut = as_png(noise(size, 1), size, 0);
+    cut.size /= 2;
+    DataOptions options = test_options();
+    use_records(&options, string("{'image': '%s', " QUESTION("Hi", "Yo") "}\n{" QUESTION("Hi", "No") "}\n",
+                                 write_bytes(fresh_path("cut.png"), cut)));
+    const char *out = fresh_path("out"),
+               *train = string("%s train --model_name_or_path tests/fixture/model --conv_style internvl2_5 "
+                               "--force_image_size 56 --dataset %s --per_device_train_batch_size 1 --max_steps 3",
+                               lockstep(2), options.dataset.items[0]);
+    run(0, "%s --max_bad_samples 1 --output_dir %s", train, out);
+    const char *skipped = read_text(string("%s/skipped.jsonl", out));
+    assert_contains(skipped, "cut.png: the file is cut short");
+    assert_string_equal(strchr(skipped, '\n'), "\n");
+    assert_contains(run(3, "%s --max_bad_samples 0 --output_dir %s", train, fresh_path("out")).err, "cut.png");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_picture_that_fails_in_training_is_skipped_once),
         cmocka_unit_test(data_reports_what_training_would_get),
         cmocka_unit_test(show_marks_the_labels_and_escapes_the_text),
         cmocka_unit_test(dump_writes_tokens_and_tiles),

@@ -65,10 +65,9 @@ static void print_totals(const Totals *t) {
 
 static void print_epoch(const Options *options, const Dataset *dataset) {
     const DataOptions *data = &options->data;
-    int64_t passes = options->world_size * options->gradient_accumulation_steps,
-            batch = options->per_device_train_batch_size;
-    Schedule *schedule = schedule_create(
-        dataset, &(ScheduleOptions){.packs = data->use_packed_ds ? passes * batch : passes, .samples_per_pack = batch});
+    ScheduleOptions step = {.packs = options->world_size * options->gradient_accumulation_steps,
+                            .samples_per_pack = options->per_device_train_batch_size};
+    Schedule *schedule = schedule_create(dataset, &step);
     ScheduleSize size = schedule_size(schedule);
     schedule_destroy(schedule);
     if (data->split_dataset_ratio > 0)
