@@ -6,22 +6,25 @@
 
 enum { JSON_FILE_LIMIT = 256 << 20 };
 
-json_t *json_read_object(const char *path, Error *err) {
+json_t *json_read_object_with(const char *path, size_t flags, Error *err) {
     Text text = {0};
     json_t *value = NULL;
+    int line;
     if (file_read_text(path, JSON_FILE_LIMIT, &text, err)) {
-        json_error_t why;
-        value = json_loadb(text.data, text.size, JSON_ALLOW_NUL, &why);
-        if (!value && json_error_code(&why) == json_error_numeric_overflow) /* tokenizer_config.json holds 10^30 */
-            value = json_loadb(text.data, text.size, JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, &why);
-        if (!value) error_set(err, "%s:%d: not valid JSON: %s; mend that line", path, why.line, escaped(why.text).text);
+        if (text.size == 0)
+            error_set(err, "%s: the file is empty; it must hold one JSON object, {...}", path);
+        else if (!(value = json_parse_settings(text.data, text.size, flags, &line, err)))
+            error_prefix(err, "%s:%d", path, line);
     }
     free(text.data);
     if (!value || json_is_object(value)) return value;
+    error_set(err, "%s: holds %s; it must hold one JSON object, {...}", path,
+              json_is_array(value) ? "a list" : "a plain value");
     json_decref(value);
-    error_set(err, "%s: holds a list; it must hold one JSON object, {...}", path);
     return NULL;
 }
+
+json_t *json_read_object(const char *path, Error *err) { return json_read_object_with(path, 0, err); }
 
 bool json_write(const char *path, const json_t *value, Error *err) {
     char *dumped = json_dumps(value, JSON_INDENT(2) | JSON_REAL_PRECISION(15));

@@ -1,11 +1,17 @@
 /* JSON files, on top of Jansson. */
 #pragma once
 #include <jansson.h>
+#include <stdint.h>
 
 #include "base/error.h"
 
-/* Reads a file that holds one object, in any encoding that file_read_text takes. Release with json_decref(). */
+/* JSON, or what Python and people write in its place: a trailing comma, True, None, NaN, and in settings comments.
+ * `flags` are Jansson's. Release the result with json_decref(). */
+json_t *json_parse_record(const char *utf8, int64_t size, Error *err);
+json_t *json_parse_settings(const char *utf8, int64_t size, size_t flags, int *faulty_line, Error *err);
+/* Reads a file of settings that holds one object, in any encoding that file_read_text takes. */
 json_t *json_read_object(const char *path, Error *err);
+json_t *json_read_object_with(const char *path, size_t flags, Error *err);
 /* Writes indented JSON, whole or not at all. */
 bool json_write(const char *path, const json_t *value, Error *err);
 

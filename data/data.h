@@ -83,6 +83,8 @@ typedef struct {
     int64_t count;   /* bad records found while indexing */
     int64_t allowed; /* by max_bad_samples */
     Text summary;    /* for people: grouped by cause, with remedies */
+    bool abridged;   /* the summary does not name them all */
+    Text warning;    /* of usable records that look like a mistake */
     Text jsonl;      /* for skipped.jsonl */
 } BadSamples;
 
@@ -106,6 +108,8 @@ typedef struct {
 Schedule *schedule_create(const Dataset *dataset, const ScheduleOptions *options);
 void schedule_destroy(Schedule *schedule);
 ScheduleSize schedule_size(const Schedule *schedule);
+/* The costliest consumer's cost over the mean cost, averaged over the first steps. */
+double schedule_imbalance(const Schedule *schedule, int consumers);
 
 /* Decodes one consumer's packs ahead of their use: packs / consumers of them a step, empty ones included. Which samples
  * share a pack does not depend on the number of consumers. */

@@ -174,7 +174,7 @@ void dataset_close(Dataset *d) {
     template_free(&d->template);
     sources_free(&d->sources);
     free(d->records.items), free(d->measures), free(d->samples);
-    free(d->bad.summary.data), free(d->bad.jsonl.data);
+    free(d->bad.summary.data), free(d->bad.warning.data), free(d->bad.jsonl.data);
     free(d);
 }
 

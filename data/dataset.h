@@ -34,7 +34,7 @@ bool index_chunk(Dataset *dataset, Chunk chunk, char **reasons, Error *err);
 
 /* The report of bad records, in report.c. They are added in the order of the files. */
 typedef struct {
-    int64_t count, longest, most_tiles;
+    int64_t count, shown, longest, most_tiles;
     Text examples;
 } FaultGroup;
 

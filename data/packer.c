@@ -227,7 +227,7 @@ void deal(Card *cards, int64_t rounds, int64_t hands) {
 }
 
 /* Tries the cards one place apart, then two, and so on, until no pair is worth a swap. */
-void even_out(Card *cards, int64_t rounds, int64_t hands) {
+double even_out(Card *cards, int64_t rounds, int64_t hands) {
     enum { MOST_COMPARISONS = 1 << 21 };
     int64_t count = rounds * hands;
     double *costs = NEW(double, hands);
@@ -241,5 +241,8 @@ void even_out(Card *cards, int64_t rounds, int64_t hands) {
             costs[a % hands] -= moved, costs[b % hands] += moved;
             cards[a] = cards[b], cards[b] = given, idle = 0;
         }
+    double highest = 0, total = 0;
+    for (int64_t hand = 0; hand < hands; hand++) highest = fmax(highest, costs[hand]), total += costs[hand];
     free(costs);
+    return total > 0 ? highest * hands / total : 1;
 }

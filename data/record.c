@@ -71,7 +71,7 @@ static void append_value(Text *text, const json_t *value) {
 /* Tools' fields hold either JSON or its text. Returns a new reference; NULL if the text is not JSON. */
 static json_t *unquoted(json_t *value, Error *err) {
     if (!json_is_string(value)) return json_incref(value);
-    return parse_loose_json(json_string_value(value), json_string_length(value), err);
+    return json_parse_record(json_string_value(value), json_string_length(value), err);
 }
 
 Turn *record_add_turn(Record *record, Role role) {
@@ -115,6 +115,8 @@ static bool read_part(Reader *r, Turn *turn, const json_t *part) {
 
 static bool read_content(Reader *r, Turn *turn, const json_t *content) {
     if (!content || json_is_null(content)) return fail(r->err, "its text is missing or null");
+    const char *type = json_member_string(content, "type", ""); /* of a part that is not in a list */
+    if (is_one_of(type, "text image image_url") && json_member(content, type)) return read_part(r, turn, content);
     if (!json_is_array(content)) return append_value(&turn->text, content), true;
     if (json_array_size(content) > 1 && !json_is_object(json_array_get(content, 0)))
         return fail(r->err, "its text is a list of values; give one string");
@@ -218,6 +220,8 @@ static bool read_question(Reader *r, const json_t *json) {
     const json_t *history = json_member(json, "history"), *response = any_member(json, RESPONSE_KEYS), *pair;
     if (!instruction && !query && json_member(json, "text"))
         return add_text_turn(r, ROLE_PLAIN, json_member(json, "text"));
+    if (!instruction && !query && json_member(json_object_iter_value(json_object_iter((json_t *)json)), "annotation"))
+        return fail(r->err, "this is a meta file; give it as --meta_path");
     if (!instruction && !query)
         return fail(r->err,
                     "the record has no \"conversations\", \"messages\", \"instruction\", \"query\" or \"text\"");
@@ -302,7 +306,7 @@ static bool read_object(Reader *r, const json_t *json) {
 }
 
 bool record_parse(Record *record, const char *utf8, int64_t size, Fault *fault) {
-    *record = (Record){.json = parse_loose_json(utf8, size, &fault->why)};
+    *record = (Record){.json = json_parse_record(utf8, size, &fault->why)};
     if (!record->json) return blame_as(fault, CAUSE_SYNTAX);
     Reader reader = {.record = record, .err = &fault->why, .last_speaker = -1};
     return read_object(&reader, record->json) || blame_as(fault, CAUSE_FORM);

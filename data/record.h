@@ -30,6 +30,3 @@ typedef struct {
 bool record_parse(Record *record, const char *utf8, int64_t size, Fault *fault);
 void record_free(Record *record);
 Turn *record_add_turn(Record *record, Role role);
-
-/* JSON, or what Python and people write in its place. Release with json_decref(). */
-json_t *parse_loose_json(const char *utf8, int64_t size, Error *err);

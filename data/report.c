@@ -57,11 +57,25 @@ void report_add(Dataset *d, FaultGroup groups[CAUSES], int64_t record, const cha
     if (!reason[0]) return;
     append_skipped_line(d, record, reason, &d->bad.jsonl);
     if (group->count <= EXAMPLES && group->examples.size < EXAMPLE_BYTES / 2)
-        text_printf(&group->examples, "    %s: %.*s\n", record_place(d, record).text, EXAMPLE_BYTES, reason);
+        text_printf(&group->examples, "    %s: %.*s\n", record_place(d, record).text, EXAMPLE_BYTES, reason),
+            group->shown++;
+}
+
+static void warn_of_unseen_pictures(Dataset *d) {
+    int64_t count = 0, first = 0;
+    for (int64_t record = d->records.count - 1; record >= 0; record--)
+        if (d->measures[record].unseen && !d->measures[record].cause) count++, first = record;
+    text_extend(&d->bad.warning, 0);
+    if (count)
+        text_printf(&d->bad.warning,
+                    "warning: %lld of the records, first %s, mention a picture that training will not see; pictures go "
+                    "under \"image\", one for each <image>\n",
+                    (long long)count, record_place(d, first).text);
 }
 
 void report_finish(Dataset *d, FaultGroup groups[CAUSES]) {
     Text *summary = &d->bad.summary;
+    warn_of_unseen_pictures(d);
     text_extend(summary, 0), text_extend(&d->bad.jsonl, 0);
     for (int cause = CAUSE_NONE + 1; cause < CAUSES; cause++) {
         FaultGroup *group = &groups[cause];
@@ -71,6 +85,9 @@ void report_finish(Dataset *d, FaultGroup groups[CAUSES]) {
         if (cause == CAUSE_TOO_LONG || cause == CAUSE_TOO_MANY_TILES)
             text_printf(summary, " %lld", (long long)(cause == CAUSE_TOO_LONG ? group->longest : group->most_tiles));
         text_printf(summary, "\n%s", group->examples.data ? group->examples.data : "");
+        if (group->shown < group->count)
+            text_printf(summary, "    and %lld more\n", (long long)(group->count - group->shown)),
+                d->bad.abridged = true;
         free(group->examples.data);
     }
 }

@@ -93,10 +93,22 @@ static int32_t count_labels(const Sample *s, int64_t rows) {
     return count;
 }
 
+/* A placeholder too many, or a picture under a key that means nothing here, such as "image_name". */
+static bool mentions_unseen_picture(const Sample *s) {
+    const char *key, *answer = s->record.turns[s->record.n_turns - 1].text.data;
+    json_t *value;
+    json_object_foreach(s->n_visuals ? NULL : s->record.json, key, value) {
+        const char *name = json_string_value(json_is_array(value) ? json_array_get(value, 0) : value);
+        if (name && is_picture_name(name) && strcmp(name, answer) != 0) return true;
+    }
+    return template_placeholders(&s->record, VISUAL_IMAGE) + template_placeholders(&s->record, VISUAL_VIDEO) >
+           s->n_visuals;
+}
+
 static bool cut(Sample *s, const Template *template, Fault *fault) {
     const DataOptions *o = template->options;
     int32_t length = s->sequence.tokens.count, rows = min64(length, row_limit(o)), tiles = s->sequence.tiles;
-    s->measure = (Measure){rows, length, count_labels(s, rows), tiles, CAUSE_NONE};
+    s->measure = (Measure){rows, length, count_labels(s, rows), tiles, CAUSE_NONE, mentions_unseen_picture(s)};
     if (s->measure.labelled == 0 && count_labels(s, length) == 0)
         return blame(fault, CAUSE_NO_LABEL, "it has no answer to learn from");
     if (s->sequence.images_end > rows || s->measure.labelled == 0) {

@@ -7,7 +7,8 @@
 typedef struct {
     int32_t rows, length; /* after the cut, and before it */
     int32_t labelled;
-    uint32_t tiles : 24, cause : 8;
+    uint32_t tiles : 24, cause : 7;
+    uint32_t unseen : 1; /* it mentions a picture that it will be trained without */
 } Measure;
 
 typedef struct {

@@ -187,7 +187,7 @@ static Lists deal_into_packs(const Schedule *s, const int32_t *samples, int64_t 
 }
 
 /* `packs` are those of one step, and may be fewer than it takes. */
-static Lists consumer_share(const Schedule *s, Lists packs, int consumer, int consumers) {
+static Lists consumer_share(const Schedule *s, Lists packs, int consumer, int consumers, double *imbalance) {
     int64_t rounds = s->options.packs / consumers;
     Card *cards = NEW(Card, s->options.packs), *mine = NEW(Card, rounds);
     for (int64_t pack = 0; pack < s->options.packs; pack++) {
@@ -197,7 +197,7 @@ static Lists consumer_share(const Schedule *s, Lists packs, int consumer, int co
         cards[pack] = (Card){pack, cost, cost};
     }
     deal(cards, rounds, consumers);
-    even_out(cards, rounds, consumers);
+    *imbalance = even_out(cards, rounds, consumers);
     for (int64_t r = 0; r < rounds; r++) mine[r] = cards[r * consumers + consumer];
     deal(mine, rounds, 1); /* costliest first on every consumer, since they wait for each other in each pass */
     Lists share = {NEW(int32_t, rounds * s->size.capacity.samples), NEW(int64_t, rounds + 1), rounds};
@@ -211,20 +211,34 @@ static Lists consumer_share(const Schedule *s, Lists packs, int consumer, int co
 }
 
 Lists schedule_step(const Schedule *s, Epoch *epoch, int64_t step, int consumer, int consumers) {
-    if (s->size.steps == 0) return consumer_share(s, (Lists){0}, consumer, consumers);
+    if (s->size.steps == 0) return consumer_share(s, (Lists){0}, consumer, consumers, &epoch->imbalance);
     bool packing = s->dataset->options->use_packed_ds;
     int64_t number = step / s->size.steps, within = step % s->size.steps;
     if (!epoch->packs.items || epoch->number != number) {
         lists_free(&epoch->packs);
-        *epoch = (Epoch){number, packing ? shuffle_into_packs(s, number) : shuffle_into_steps(s, number)};
+        *epoch = (Epoch){number, .packs = packing ? shuffle_into_packs(s, number) : shuffle_into_steps(s, number)};
     }
     Lists all = epoch->packs;
     int64_t first = within * s->options.packs;
     if (packing)
         return consumer_share(s, (Lists){all.items, all.starts + first, min64(s->options.packs, all.count - first)},
-                              consumer, consumers);
+                              consumer, consumers, &epoch->imbalance);
     Lists packs = deal_into_packs(s, all.items + all.starts[within], all.starts[within + 1] - all.starts[within]);
-    Lists share = consumer_share(s, packs, consumer, consumers);
+    Lists share = consumer_share(s, packs, consumer, consumers, &epoch->imbalance);
     lists_free(&packs);
     return share;
+}
+
+double schedule_imbalance(const Schedule *s, int consumers) {
+    enum { MOST_STEPS = 100 };
+    int64_t steps = min64(MOST_STEPS, max64(1, s->size.steps - 1)); /* an epoch's last step is short of packs */
+    Epoch epoch = {0};
+    double sum = 0;
+    for (int64_t step = 0; step < steps; step++) {
+        Lists share = schedule_step(s, &epoch, step, 0, consumers);
+        sum += epoch.imbalance;
+        lists_free(&share);
+    }
+    lists_free(&epoch.packs);
+    return sum / steps;
 }

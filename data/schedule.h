@@ -16,7 +16,8 @@ struct Schedule {
 /* One epoch's order, worked out when first asked for. Starts as {0}; release `packs` with lists_free(). */
 typedef struct {
     int64_t number;
-    Lists packs; /* of samples; when not packing, a list is a whole step */
+    Lists packs;      /* of samples; when not packing, a list is a whole step */
+    double imbalance; /* of the step last asked for */
 } Epoch;
 
 /* The samples of each pack that one consumer has in a step. Release with lists_free(). */

@@ -4,14 +4,24 @@
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <utf8proc.h>
 
 #include "base/json.h"
 #include "base/memory.h"
 
-static Path with_slashes(const char *name) {
-    Path path = path_join("", name);
-    for (char *at = path.text; (at = strchr(at, '\\'));) *at = '/';
-    return path;
+/* Files that were listed on one system and copied from another: Windows' separators, and macOS's decomposed letters. */
+enum { AS_WRITTEN, WITH_SLASHES, COMPOSED, DECOMPOSED, SPELLINGS };
+
+/* False if that changes nothing. */
+static bool respell(Path *path, int spelling) {
+    bool changed = spelling == AS_WRITTEN;
+    for (char *at = path->text; spelling == WITH_SLASHES && (at = strchr(at, '\\'));) *at = '/', changed = true;
+    if (spelling < COMPOSED) return changed;
+    char *normal = (char *)(spelling == COMPOSED ? utf8proc_NFC : utf8proc_NFD)((uint8_t *)path->text);
+    changed = normal && strcmp(normal, path->text) != 0;
+    if (changed) *path = path_join("", normal);
+    free(normal);
+    return changed;
 }
 
 static bool try_path(const char *path, Dependencies *dependencies) {
@@ -26,10 +36,8 @@ static bool try_path(const char *path, Dependencies *dependencies) {
 bool find_file(const Strings *folders, const char *name, Path *found, Dependencies *dependencies) {
     for (int i = 0; i < folders->count; i++) {
         *found = path_join(folders->items[i], name);
-        if (try_path(found->text, dependencies)) return true;
-        if (!strchr(found->text, '\\')) continue;
-        *found = with_slashes(found->text);
-        if (try_path(found->text, dependencies)) return true;
+        for (int spelling = AS_WRITTEN; spelling < SPELLINGS; spelling++)
+            if (respell(found, spelling) && try_path(found->text, dependencies)) return true;
     }
     *found = path_join(folders->items[0], name);
     return false;
@@ -94,8 +102,8 @@ static bool read_entry(Sources *sources, const DataOptions *options, const json_
 }
 
 static bool read_meta(Sources *sources, const DataOptions *options, Error *err) {
-    json_t *meta = json_read_object(options->meta_path, err), *settings;
-    if (!meta) return fail_within(err, "--meta_path");
+    json_t *meta = json_read_object_with(options->meta_path, JSON_REJECT_DUPLICATES, err), *settings;
+    if (!meta) return fail_within(err, "--meta_path, which lists files of records (--dataset names one directly)");
     bool ok = true;
     const char *name;
     json_object_foreach(meta, name, settings) {

@@ -32,6 +32,6 @@ typedef struct {
     bool on_seed;
 } Dependencies;
 
-/* The first folder that holds the name, as written or with Windows separators turned. Failing that, `found` is the
+/* The first folder that holds the name, as written or as Windows or macOS would spell it. Failing that, `found` is the
  * first path tried. `dependencies` may be NULL. */
 bool find_file(const Strings *folders, const char *name, Path *found, Dependencies *dependencies);

@@ -38,17 +38,22 @@ static bool has_placeholder_at(const Turn *turn, int64_t at, int kind) {
     return turn->text.data[at] == '<' && starts_with(turn->text.data + at, PLACEHOLDERS[kind]);
 }
 
+int64_t template_placeholders(const Record *record, int kind) {
+    int64_t count = 0;
+    for (const Turn *turn = record->turns; turn < record->turns + record->n_turns; turn++)
+        for (int64_t at = 0; shows_visuals(turn) && at < turn->text.size; at++)
+            count += has_placeholder_at(turn, at, kind);
+    return count;
+}
+
 bool template_add_placeholders(Record *record, Fault *fault) {
+    Turn *first = record->turns, *end = first + record->n_turns;
+    while (first < end && !shows_visuals(first)) first++;
     for (int kind = VISUAL_KINDS - 1; kind >= 0; kind--) {
-        int missing = record->visuals[kind].count;
-        Turn *first = NULL;
-        for (Turn *turn = record->turns; missing > 0 && turn < record->turns + record->n_turns; turn++) {
-            if (!shows_visuals(turn)) continue;
-            if (!first) first = turn;
-            for (int64_t at = 0; at < turn->text.size; at++) missing -= has_placeholder_at(turn, at, kind);
-        }
+        int64_t missing =
+            record->visuals[kind].count ? record->visuals[kind].count - template_placeholders(record, kind) : 0;
         if (missing <= 0) continue;
-        if (!first) return blame(fault, CAUSE_SLOTS, "there is no turn of the user to show the image in");
+        if (first == end) return blame(fault, CAUSE_SLOTS, "there is no turn of the user to show the image in");
         Text text = {0};
         while (missing-- > 0) text_printf(&text, "%s\n", PLACEHOLDERS[kind]);
         text_append(&text, first->text.data, first->text.size);

@@ -17,6 +17,7 @@ Template template_create(const DataOptions *options, const Tokenizer *tokenizer)
 void template_free(Template *template);
 bool template_takes_images(const Template *template);
 
+int64_t template_placeholders(const Record *record, int kind); /* how many the user's turns hold */
 /* Puts the placeholders that the record lacks before its first question. */
 bool template_add_placeholders(Record *record, Fault *fault);
 

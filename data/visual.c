@@ -65,10 +65,10 @@ static bool read_frames(const Visual *v, const char *path, FrameVisitor *visit, 
     return ok;
 }
 
-static bool is_frame(const char *name) {
+bool is_picture_name(const char *name) {
     static const char *const endings[] = {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif"};
     const char *ending = strrchr(name, '.');
-    for (int i = 0; i < COUNT_OF(endings) && ending && name[0] != '.'; i++)
+    for (int i = 0; i < COUNT_OF(endings) && ending; i++)
         if (strcasecmp(ending, endings[i]) == 0) return true;
     return false;
 }
@@ -89,7 +89,8 @@ static bool open_folder(Visual *v, Dependencies *dependencies, Fault *fault) {
     Listing *frames = &v->frames;
     if (!folder_list(v->path, frames, &fault->why)) return blame_as(fault, CAUSE_UNREADABLE);
     for (int i = 0; i < frames->count; i++)
-        if (!is_frame(frames->names[i])) free(frames->names[i]), frames->names[i--] = frames->names[--frames->count];
+        if (frames->names[i][0] == '.' || !is_picture_name(frames->names[i]))
+            free(frames->names[i]), frames->names[i--] = frames->names[--frames->count];
     if (frames->count == 0) return blame(fault, CAUSE_MISSING, "the folder %s holds no frames", escaped(v->path).text);
     qsort(frames->names, frames->count, sizeof *frames->names, by_number);
     v->n_frames = frames->count;

@@ -19,6 +19,7 @@ typedef struct {
     int64_t tiles, first_tile; /* the second: among those of its sample */
 } Visual;
 
+bool is_picture_name(const char *name); /* by its ending */
 /* The first three fields are already set. Close it also after a failure. */
 bool visual_open(Visual *visual, const char *name, Dependencies *dependencies, Fault *fault);
 void visual_close(Visual *visual);

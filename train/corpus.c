@@ -74,7 +74,8 @@ void corpus_describe(const Corpus *corpus, Text *text) {
     Dataset *datasets[2];
     for (int i = 0; i < datasets_of(corpus, datasets); i++) {
         const BadSamples *bad = dataset_bad_samples(datasets[i]);
-        if (bad->count) text_printf(text, "Skipped: %s\n", bad->summary.data);
+        if (bad->count) text_printf(text, "Skipped: %ld bad records, listed in skipped.jsonl\n", bad->count);
+        text_printf(text, "%s%s", bad->summary.data, bad->warning.data);
     }
     ScheduleSize size = corpus->train.size;
     if (size.steps)

@@ -24,7 +24,7 @@ static void data_reports_what_training_would_get(void **state) {
     assert_contains(out, "tokens    107,");
     assert_contains(out, "labelled  7 tokens");
     assert_contains(out, "tiles     3,");
-    assert_contains(out, "1 samples lose 2 tokens; a length of 41 would cut none");
+    assert_contains(out, "1 of the samples, by 2 tokens in all; a length of 41 would cut none");
     assert_contains(out, "32 to     63         3 ####");
     assert_contains(out, "packs     2 of 70 tokens, fill 76.43%");
     assert_contains(out, "steps     1 an epoch");
@@ -61,33 +61,44 @@ static void tokenize_prints_an_array_a_line(void **state) {
     assert_contains(process.err, "standard input:4");
 }
 
-/* One picture has a sound header and too few pixels, so only the rank that decodes it finds out. */
-static void a_picture_that_fails_in_training_is_skipped_once(void **state) {
+static void pictures_that_would_go_unseen_are_pointed_out(void **state) {
     (void)state;
-    Size size = {40, 40};
-    Text cut = as_png(noise(size, 1), size, 0);
-    cut.size /= 2;
     DataOptions options = test_options();
-    use_records(&options, string("{'image': '%s', " QUESTION("Hi", "Yo") "}\n{" QUESTION("Hi", "No") "}\n",
-                                 write_bytes(fresh_path("cut.png"), cut)));
-    const char *out = fresh_path("out"),
-               *train = string("%s train --model_name_or_path tests/fixture/model --conv_style internvl2_5 "
-                               "--force_image_size 56 --dataset %s --per_device_train_batch_size 1 --max_steps 3",
-                               lockstep(2), options.dataset.items[0]);
-    run(0, "%s --max_bad_samples 1 --output_dir %s", train, out);
-    const char *skipped = read_text(string("%s/skipped.jsonl", out));
-    assert_contains(skipped, "cut.png: the file is cut short");
-    assert_string_equal(strchr(skipped, '\n'), "\n");
-    assert_contains(run(3, "%s --max_bad_samples 0 --output_dir %s", train, fresh_path("out")).err, "cut.png");
+    use_records(&options, "{'text': 'See a.png'}\n{'text': 'What?', 'img': ['a.PNG']}\n{'text': '<image>What?'}");
+    const char *out = run(0, "%s --dataset %s", data_command(), options.dataset.items[0]).out;
+    assert_contains(out, string("warning: 2 of the records, first %s:2, mention", options.dataset.items[0]));
+    assert_null(strstr(run(0, "%s --max_bad_samples 1", data_command()).out, "warning"));
+}
+
+static void bad_records_that_the_summary_leaves_out_are_listed_before_it(void **state) {
+    (void)state;
+    DataOptions options = test_options();
+    use_records(&options, "{'text': 'Sound'}\n2\n3\n4\n5\n6\n7\n8\n");
+    const char *out = run(0, "%s --dataset %s --max_bad_samples 7", data_command(), options.dataset.items[0]).out;
+    assert_contains(out, "\"line\": 8, \"reason\": \"a record must be a JSON object, {...}\"}\n\nsamples   1,");
+    assert_contains(out, " more\n");
+}
+
+/* Each of two ranks gets one sample, and one has about three times the work of the other. */
+static void the_balance_of_ranks_is_estimated_from_the_config(void **state) {
+    (void)state;
+    DataOptions options = test_options();
+    use_records(&options, "{'text': '123456'}\n{'text': '12'}");
+    assert_contains(run(0, "%s data --model_name_or_path tests/fixture/model --dataset %s --world_size 2", lockstep(1),
+                        options.dataset.items[0])
+                        .out,
+                    "an estimated 50.");
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(a_picture_that_fails_in_training_is_skipped_once),
         cmocka_unit_test(data_reports_what_training_would_get),
         cmocka_unit_test(show_marks_the_labels_and_escapes_the_text),
         cmocka_unit_test(dump_writes_tokens_and_tiles),
         cmocka_unit_test(tokenize_prints_an_array_a_line),
+        cmocka_unit_test(pictures_that_would_go_unseen_are_pointed_out),
+        cmocka_unit_test(bad_records_that_the_summary_leaves_out_are_listed_before_it),
+        cmocka_unit_test(the_balance_of_ranks_is_estimated_from_the_config),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -103,10 +103,34 @@ static void a_meta_file_sets_repeats_and_tiles(void **state) {
     assert_contains(contents(&options, false), "<img>#</img>");
     options = with_meta(", 'repeat_time': 'twice'");
     assert_contains(refusal(&options), "meta.json: dataset \"one\": \"repeat_time\" must be a number");
+    options = with_meta("}, 'one': {");
+    assert_contains(refusal(&options), "meta.json:1: not valid JSON: duplicate object key near '\"one\"'");
     options = test_options();
     use_records(&options, TEXT TEXT TEXT);
     options.dataset.items[0] = (char *)string("%s#4", options.dataset.items[0]);
     assert_true(starts_with(contents(&options, true), ":1:2:3:") && strlen(contents(&options, true)) == 8);
+}
+
+static void settings_may_be_written_as_people_write_them(void **state) {
+    (void)state;
+    DataOptions options = with_meta(", # twice, 'a'\r\n'repeat_time': 2, 'data_augment': False, 'x': '#//', // end\n");
+    assert_string_equal(contents(&options, true), ":1:2:3:4:1:2:3:4");
+    options = with_meta(", 'repeat_time': NaN");
+    assert_contains(refusal(&options), "\"repeat_time\" must be a number");
+    options = with_meta(", // one\n\n'length': oops");
+    assert_contains(refusal(&options), "meta.json:3: not valid JSON");
+}
+
+static void a_name_is_found_whether_or_not_its_letters_are_composed(void **state) {
+    (void)state;
+    const char *names[] = {"\u30ac.gif", "\u30ab\u3099.gif"};
+    for (int stored = 0; stored < 2; stored++) {
+        const char *folder = fresh_path("pictures");
+        write_bytes(string("%s/%s", folder, names[stored]), as_gif((Size){8, 8}, 1));
+        assert_string_equal(
+            outcome(test_options(), string("{'image': '%s/%s', 'text': '<image>x'}", folder, names[!stored])),
+            "<img>#</img>[x]");
+    }
 }
 
 static void augmentation_is_keyed_by_the_sample(void **state) {
@@ -302,6 +326,8 @@ int main(void) {
         cmocka_unit_test(a_record_may_straddle_two_blocks),
         cmocka_unit_test(a_file_that_is_not_records_is_named),
         cmocka_unit_test(a_meta_file_sets_repeats_and_tiles),
+        cmocka_unit_test(settings_may_be_written_as_people_write_them),
+        cmocka_unit_test(a_name_is_found_whether_or_not_its_letters_are_composed),
         cmocka_unit_test(augmentation_is_keyed_by_the_sample),
         cmocka_unit_test(the_hash_follows_content_and_not_place),
         cmocka_unit_test(bad_samples_are_counted_against_the_limit),

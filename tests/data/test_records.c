@@ -29,6 +29,7 @@ static void every_form_gives_the_same_sample(void **state) {
     assert_gives("{'messages': [{'role': 'user', 'content': [{'type': 'text', 'text': 'H', 'image': null}, {'text': "
                  "'i'}]}, " ANSWER "]}",
                  HELLO);
+    assert_gives("{'messages': [{'role': 'user', 'content': {'type': 'text', 'text': 'Hi'}}, " ANSWER "]}", HELLO);
     assert_gives("{'conversation': [{'human': 'Hi', 'assistant': 'Yo'}]}", HELLO);
     assert_gives("{'query': 'Hi', 'response': 'Yo', 'history': null}", HELLO);
     assert_gives("{'instruction': 'Hi', 'input': '', 'output': 'Yo'}", HELLO);
@@ -53,6 +54,8 @@ static void broken_records_say_why(void **state) {
     (void)state;
     assert_bad("{'conversations': [", "not valid JSON");
     assert_bad("{'query': 'caf\xe9', 'response': 'x'}", "save the file as UTF-8");
+    assert_bad("{'image': 'C:\\pictures'}", "write a backslash as");
+    assert_bad("{'set': {'annotation': 'train.jsonl'}}", "give it as --meta_path");
     assert_bad("42", "must be a JSON object");
     assert_bad("{'data': []}", "has no \"conversations\"");
     assert_bad("{'messages': []}", "no turns");

@@ -147,7 +147,7 @@ static void a_file_of_flags_is_overridden_by_later_ones(void **state) {
     refuse(file_with("a.json", "{\"sede\": 1}"), "a.json: unknown flag --sede; the nearest is --seed");
     refuse(file_with("a.json", "{\"seed\": [1, 2]}"), "--seed takes one value");
     refuse(file_with("a.json", "{\"output_dir\": {}}"), "plain value");
-    refuse(file_with("a.json", "{\n\"seed\": 1,\n}"), "a.json:3:");
+    refuse(file_with("a.json", "{\n\"seed\": 1\n]"), "a.json:3:");
 }
 
 static const char *with_zero_file(const char *content) {

@@ -5,19 +5,20 @@
 #include "base/file.h"
 #include "base/number.h"
 #include "base/progress.h"
-#include "model/config.h"
+#include "model/model.h"
 #include "train/commands.h"
 
 enum { DEFAULT_PATCH_SIZE = 14, BINS = 32, BAR_WIDTH = 40 };
 
 /* With no config.json, the tokenizer tells whether the model takes images. */
-static bool read_model_sizes(Options *options, const Tokenizer *tokenizer, Error *err) {
+static bool read_model_sizes(Options *options, const Tokenizer *tokenizer, Costs *costs, Error *err) {
     int64_t patch_size = tokenizer_added_id(tokenizer, "<IMG_CONTEXT>") >= 0 ? DEFAULT_PATCH_SIZE : 0;
     if (path_exists(path_join(options->model_name_or_path, "config.json").text)) {
         Config config;
         if (!config_read(&config, options->model_name_or_path, err)) return false;
         patch_size = config.vision.layers ? config.vision.patch_size : 0;
         options->data.vocabulary = config.text.vocabulary;
+        *costs = model_costs(&config, options->data.force_image_size, config.vision.layers);
         config_free(&config);
     }
     int64_t side = patch_size ? options->data.force_image_size / patch_size : 0;
@@ -51,8 +52,8 @@ static void print_totals(const Totals *t) {
     printf("labelled  %lld tokens, %.2f%%\n", t->labelled, 100.0 * t->labelled / t->tokens);
     printf("tiles     %lld, at most %lld a sample\n", t->tiles, t->most_tiles);
     if (t->cut)
-        printf("cut       %lld samples lose %lld tokens; a length of %lld would cut none\n", t->cut, t->tokens_cut,
-               t->needed);
+        printf("cut       %lld of the samples, by %lld tokens in all; a length of %lld would cut none\n", t->cut,
+               t->tokens_cut, t->needed);
     else
         printf("cut       none\n");
     for (long long bin = 0, seen = 0; seen < t->samples; seen += t->lengths[bin++]) {
@@ -63,13 +64,15 @@ static void print_totals(const Totals *t) {
     }
 }
 
-static void print_epoch(const Options *options, const Dataset *dataset) {
+static void print_epoch(const Options *options, const Dataset *dataset, Costs costs) {
     const DataOptions *data = &options->data;
     ScheduleOptions step = {.packs = options->world_size * options->gradient_accumulation_steps,
-                            .samples_per_pack = options->per_device_train_batch_size};
+                            .samples_per_pack = options->per_device_train_batch_size,
+                            .row_cost = costs.row,
+                            .pair_cost = costs.pair,
+                            .tile_cost = costs.tile};
     Schedule *schedule = schedule_create(dataset, &step);
     ScheduleSize size = schedule_size(schedule);
-    schedule_destroy(schedule);
     if (data->split_dataset_ratio > 0)
         printf("held out  %lld samples\n", (long long)(dataset_samples(dataset) - size.samples));
     if (data->use_packed_ds)
@@ -79,15 +82,20 @@ static void print_epoch(const Options *options, const Dataset *dataset) {
                (long long)data->num_images_expected);
     printf("steps     %lld an epoch at --world_size %lld, with a mean of %.1f samples\n", (long long)size.steps,
            (long long)options->world_size, (double)size.samples / size.steps);
+    if (costs.row > 0 && options->world_size > 1)
+        printf("balance   the slowest rank has an estimated %.2f%% more work than the mean\n",
+               100 * (schedule_imbalance(schedule, options->world_size) - 1));
+    schedule_destroy(schedule);
 }
 
-static void print_summary(const Options *options, const Dataset *dataset) {
+static void print_summary(const Options *options, const Dataset *dataset, Costs costs) {
+    const BadSamples *bad = dataset_bad_samples(dataset);
+    if (bad->abridged) puts(bad->jsonl.data); /* first, so that it cannot scroll the rest away */
     Totals totals = add_up(dataset);
     print_totals(&totals);
-    print_epoch(options, dataset);
-    const BadSamples *bad = dataset_bad_samples(dataset);
+    print_epoch(options, dataset, costs);
     printf("bad       %lld records skipped, of %lld allowed\n%s%s", (long long)bad->count, (long long)bad->allowed,
-           bad->summary.data, bad->jsonl.data);
+           bad->summary.data, bad->warning.data);
 }
 
 /* Escaped, but with its newlines. */
@@ -162,11 +170,12 @@ static bool dump(const Options *options, const Dataset *dataset, Error *err) {
 int command_data(Options *options) {
     Error err;
     options->data.decode = options->decode || options->dump; /* a dump holds only samples that decode */
+    Costs costs = {0};
     Tokenizer *tokenizer = tokenizer_open(options->model_name_or_path, &err);
-    Dataset *dataset = tokenizer && read_model_sizes(options, tokenizer, &err)
+    Dataset *dataset = tokenizer && read_model_sizes(options, tokenizer, &costs, &err)
                            ? dataset_open(&options->data, tokenizer, NULL, &err)
                            : NULL;
-    if (dataset) print_summary(options, dataset);
+    if (dataset) print_summary(options, dataset, costs);
     int status = !dataset || (options->show >= 0 && !show(dataset, tokenizer, options->show, &err)) ? EXIT_BAD_INPUT
                  : options->dump && !dump(options, dataset, &err)                                   ? EXIT_JOB_FAILED
                                                                                                     : 0;

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "data/record.h"
+#include "base/json.h"
 #include "data/scanner.h"
 #include "train/commands.h"
 
@@ -17,7 +17,7 @@ static bool read_line(Text *line) {
 }
 
 static bool print_ids(const Tokenizer *tokenizer, const char *line, int64_t size, Error *err) {
-    json_t *record = parse_loose_json(line, size, err), *text = json_member(record, "text");
+    json_t *record = json_parse_record(line, size, err), *text = json_member(record, "text");
     bool ok =
         record && (json_is_string(text) || fail(err, "it has no \"text\"; write {\"text\": \"...\"} on each line"));
     Tokens tokens = {0};
