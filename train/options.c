@@ -148,7 +148,7 @@ static bool settle(Options *options, Error *err) {
         return fail(err, "`%s` needs a model; give --model_name_or_path FOLDER, or see --help", options->command);
     if (!hub_resolve(options, err) || (options->deepspeed && !deepspeed_apply(options, err))) return false;
     if (options->from_swift) imply_swift(options, model_as_typed);
-    if (command_is(options, "generate init")) imply_from_model(options);
+    if (command_is(options, "eval generate init merge")) imply_from_model(options);
     if (options->data.use_packed_ds) flag_imply(options, "per_device_train_batch_size", "1");
     settle_evaluation(options);
     settle_files(options);

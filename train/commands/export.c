@@ -15,21 +15,10 @@ static bool check_holds_no_model(const char *folder, Error *err) {
     return true;
 }
 
-/* A tile size that the user did not give is the model's own, not the trainer's default. */
-static bool keep_image_size(Options *options, Error *err) {
-    Config config;
-    if (!config_read(&config, options->model_name_or_path, err)) return false;
-    if (!json_object_get(options->given, "force_image_size") && config.vision.layers)
-        options->data.force_image_size = config.vision.image_size;
-    config_free(&config);
-    return true;
-}
-
 static int export(Options *options, unsigned use, Error *err) {
-    ModelFiles files = {0};
-    int status = !keep_image_size(options, err) || !model_files_open(&files, options, use, err) ||
-                         !check_holds_no_model(options->output_dir, err)
-                     ? EXIT_BAD_INPUT
+    ModelFiles files;
+    bool ready = model_files_open(&files, options, use, err) && check_holds_no_model(options->output_dir, err);
+    int status = !ready                                                    ? EXIT_BAD_INPUT
                  : export_model(&files, options, options->output_dir, err) ? 0
                                                                            : EXIT_JOB_FAILED;
     if (!status) printf("Wrote %s\n", options->output_dir);
