@@ -20,6 +20,13 @@ const char MOE_CHOOSING_ALL[] = CHAT(
     SMALL_VIT, "'model_type': 'qwen3_moe', 'num_experts': 3, 'num_experts_per_tok': 3, 'moe_intermediate_size': 12");
 const char TEXT_ONLY[] = "{'model_type': 'qwen3', " TEXT "}";
 
+const char SMALLEST[] =
+    "{'model_type': 'internvl_chat', 'vision_config': {'hidden_size': 8, 'num_attention_heads': 1, "
+    "'num_hidden_layers': 2, 'intermediate_size': 8, 'image_size': 56, 'patch_size': 14}, "
+    "'llm_config': {'model_type': 'qwen3_moe', 'hidden_size': 8, 'num_hidden_layers': 1, 'num_attention_heads': 1, "
+    "'intermediate_size': 8, 'vocab_size': 411, 'num_experts': 2, 'num_experts_per_tok': 2, "
+    "'moe_intermediate_size': 8, 'initializer_range': 0.2}}";
+
 const char *fixture_command(int ranks, const char *output, const char *flags) {
     return string("%s train " FIXTURE "/flags.json --device cpu --per_device_train_batch_size %d --save_strategy no "
                   "--output_dir %s %s",

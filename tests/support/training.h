@@ -1,5 +1,6 @@
 /* Training runs on the fixture, small models of other families, and ways to compare what runs leave behind. */
 #pragma once
+#include "base/number.h"
 #include "model/safetensors.h"
 #include "tests/support/support.h"
 
@@ -13,7 +14,7 @@ const char *gradients_of(const char *output);
 
 /* A model with random weights and the fixture's tokenizer. `config` is JSON in which ' stands for ". */
 const char *random_model(const char *config, const char *flags);
-extern const char QWEN2_WITH_LARGE_VIT[], QWEN3_TIED[], MOE_CHOOSING_ALL[], TEXT_ONLY[];
+extern const char QWEN2_WITH_LARGE_VIT[], QWEN3_TIED[], MOE_CHOOSING_ALL[], TEXT_ONLY[], SMALLEST[];
 const char *text_records(void); /* a dataset with no picture */
 
 json_t *read_json(const char *path); /* lives until the program ends */
