@@ -22,7 +22,8 @@ void op_enter(Run *run, const Op *ops, int at) {
     Engine *e = run->engine;
     e->backend->range(op_describe(op).text);
     if (op->wait >= 0) e->backend->event_wait(event_of(e, op->wait), e->streams[op->lane]);
-    e->backend->mark(&e->marks->started[op->lane], serial, e->streams[op->lane]);
+    /* The watchdog asks only whether a collective has been entered. */
+    if (is_collective(op)) e->backend->mark(&e->marks->started[op->lane], serial, e->streams[op->lane]);
 }
 
 bool op_leave(Run *run, const Op *ops, int at, Error *err) {
