@@ -169,25 +169,28 @@ void dispatch(const Dispatch *a, Stream *stream) {
     launch("dispatch", TYPED(dispatch_kernel, a->type), pack_each(a->rows, a->width), stream, *a, *a->routes);
 }
 
-/* A token with no pair in the window is neither read nor written. */
+/* The row of a token's first choice in the window adds up all of them, so the work does not grow with the tokens. */
 template <typename T> __global__ void combine_kernel(Dispatch a, Routes routes) {
-    Spot at = own_pack(routes.tokens, a.width);
-    if (!at.count) return;
+    Spot at = own_pack(a.rows, a.width);
+    if (!at.count || !row_in_use(routes, at.row)) return;
+    int pair = pair_in(routes, at.row), k = routes.k, own = pair % k;
+    const int32_t *places = routes.place_of + (pair - own);
+    auto in_window = [&](int choice) {
+        return places[choice] >= routes.first && places[choice] < routes.first + a.rows;
+    };
+    for (int choice = 0; choice < own; choice++)
+        if (in_window(choice)) return;
+    int64_t index = pair / k * a.width + at.column;
     Floats total = {};
-    bool begun = false;
-    for (int choice = 0; choice < routes.k; choice++) {
-        int64_t row = routes.place_of[at.row * routes.k + choice] - routes.first;
-        if (row < 0 || row >= a.rows) continue;
-        const Pack<T> more = load<T>(a.sorted, row * a.width + at.column, at.count);
-        if (!begun) total += load<T>(a.tokens, at.index, at.count);
-        total += more;
-        begun = true;
-    }
-    if (begun) store<T>(a.tokens, at.index, at.count, total);
+    total += load<T>(a.tokens, index, at.count);
+    for (int choice = own; choice < k; choice++)
+        if (in_window(choice))
+            total += load<T>(a.sorted, (places[choice] - routes.first) * a.width + at.column, at.count);
+    store<T>(a.tokens, index, at.count, total);
 }
 
 void combine(const Dispatch *a, Stream *stream) {
-    launch("combine", TYPED(combine_kernel, a->type), pack_each(a->routes->tokens, a->width), stream, *a, *a->routes);
+    launch("combine", TYPED(combine_kernel, a->type), pack_each(a->rows, a->width), stream, *a, *a->routes);
 }
 
 } // namespace gpu
