@@ -14,7 +14,7 @@
 
 namespace {
 
-constexpr size_t DEVICE_BYTES = 16ull << 30;
+constexpr size_t DEVICE_BYTES = 79ull << 30; /* an H100's */
 constexpr int DEVICES = 64;
 
 /* A block lies at the end of a mapping of its own, against a page that cannot be touched. */
@@ -41,11 +41,14 @@ cudaError_t allocate(void **result, size_t bytes, bool pinned) {
     if (bytes == 0) return cudaSuccess;
     if (bytes > DEVICE_BYTES - (pinned ? 0 : device_bytes_used)) return cudaErrorMemoryAllocation;
     size_t page = getpagesize(), mapped_bytes = round_up(bytes, page);
-    char *mapping = (char *)mmap(nullptr, mapped_bytes + page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    char *mapping =
+        (char *)mmap(nullptr, mapped_bytes + page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (mapping == MAP_FAILED || mprotect(mapping, mapped_bytes, PROT_READ | PROT_WRITE))
         return cudaErrorMemoryAllocation;
     char *start = mapping + mapped_bytes - round_up(bytes, 256);
-    memset(mapping, 0xff, mapped_bytes); /* NaN in both float types, and -1 as an index */
+    madvise(mapping, mapped_bytes, MADV_HUGEPAGE); /* or page faults take most of a short run's time */
+    if (!sim::dry && bytes != LIBRARY_BYTES)
+        memset(mapping, 0xff, mapped_bytes); /* NaN in both float types, and -1 as an index */
     ASAN_POISON_MEMORY_REGION(mapping, mapped_bytes);
     ASAN_UNPOISON_MEMORY_REGION(start, bytes);
     if (hidden(bytes, pinned)) mprotect(mapping, mapped_bytes, PROT_NONE);
@@ -100,9 +103,9 @@ bool sim::fault_due(const char *kind) {
     return ++chances == nth && (*rest != ':' || strtol(rest + 1, nullptr, 10) == device);
 }
 
-void sim::count(const char *what) {
+void sim::count(const char *what, int64_t amount) {
     if (counts.empty() && getenv("LOCKSTEP_SIM_COUNTS")) atexit(print_counts);
-    counts[what]++;
+    counts[what] += amount;
 }
 
 void sim::refuse(const char *format, ...) {

@@ -1,5 +1,6 @@
 /* Takes the place of kernels/load_cuda.c. The simulated back end is linked in, so no ordinary build can load it.
- * Here a kernel could read any of the host's memory, so the table that this gives checks each pointer first. */
+ * Here a kernel could read any of the host's memory, so the table that this gives checks each pointer first.
+ * It also counts what only the table can see: marks, ranges, and the bytes of each kernel. */
 #include <initializer_list>
 
 #include "kernels/cuda/runtime.h"
@@ -55,6 +56,37 @@ bool valid(const Swiglu *a) {
     return valid(a->routes) && on_device(a->rows, {a->y, a->gate_up, a->d_y, a->d_gate_up, a->d_choices});
 }
 
+/* The least that a call reads and writes, without its indices and vectors. A window of pairs counts as full. */
+#define TRAFFIC(Arguments, bytes)                                                                                      \
+    int64_t traffic(const Arguments *a, [[maybe_unused]] bool backward) { return bytes; }
+#define TIMES(Arguments, elements, forward_passes, backward_passes)                                                    \
+    TRAFFIC(Arguments, (elements)*type_bytes(a->type) * (backward ? (backward_passes) : (forward_passes)))
+
+TRAFFIC(Sum, (a->parts * type_bytes(a->in_type) + (1 + a->accumulate) * type_bytes(a->out_type)) * a->count)
+TRAFFIC(MoveRows, (type_bytes(a->in_type) + (1 + a->accumulate) * type_bytes(a->out_type)) * a->count * a->width)
+TRAFFIC(Patches, (1 + type_bytes(a->type)) * 3 * a->tiles * a->size * a->size)
+TRAFFIC(Routes, (2 * sizeof(Choice) + 2 * sizeof(int32_t)) * a->tokens * a->k)
+TRAFFIC(AdamW, (8 * sizeof(float) + (a->copy ? type_bytes(a->type) : 0)) * a->count)
+TIMES(ColumnSums, a->rows * a->width, 1, 0)
+TIMES(SumSquares, a->count, 1, 0)
+TIMES(Residual, a->rows * a->width, 3, 3)
+TIMES(Norm, a->rows * a->width, a->first ? 4 : 2, 3 + a->accumulate)
+TIMES(Rope, (a->heads + a->kv_heads) * a->rows * a->head_dim, 2, 3)
+TIMES(Attention, (a->heads + a->kv_heads) * a->rows * a->head_dim, 2, 4)
+TIMES(Gelu, a->rows * a->width, 2, 3)
+TIMES(Swiglu, a->rows * a->width, 3, 5)
+TIMES(Route, a->rows * a->experts, 1, 2)
+TIMES(Dispatch, a->rows * a->width, 2, 0)
+TIMES(Dropout, a->rows * a->width, 2 + a->accumulate, 0)
+TIMES(CrossEntropy, a->rows * a->vocabulary, a->weights ? 2 : 1, 0)
+
+/* Here `backward` means the weights' gradient. A window meets its share of the experts. */
+int64_t traffic(const Linear *a, bool backward) {
+    int64_t matrices = a->routes ? a->routes->experts * a->rows / max64(a->routes->tokens * a->routes->k, 1) : 1;
+    return a->rows * (a->in + a->out) * type_bytes(a->type) +
+           matrices * a->in * a->out * (backward ? 2 * sizeof(float) : type_bytes(a->type));
+}
+
 } // namespace
 
 const Backend *cuda_backend(const CudaOptions *options, Error *err) {
@@ -64,9 +96,14 @@ const Backend *cuda_backend(const CudaOptions *options, Error *err) {
 #define CHECK_KERNEL(name, Arguments)                                                                                  \
     checked.name = [](const Arguments *arguments, Stream *stream) {                                                    \
         if (!valid(arguments)) sim::refuse(#name " was given a pointer outside device and pinned memory");             \
+        sim::count(#name "_bytes", traffic(arguments, strstr(#name, "backward") || strstr(#name, "weight_grad")));     \
         cuda_opened()->name(arguments, stream);                                                                        \
     };
     KERNELS(CHECK_KERNEL)
+    checked.mark = [](volatile int64_t *place, int64_t value, Stream *stream) {
+        sim::count("marks"), cuda_opened()->mark(place, value, stream);
+    };
+    checked.range = [](const char *name) { sim::count(name ? "ranges" : "range_ends"), cuda_opened()->range(name); };
     return &checked;
 }
 

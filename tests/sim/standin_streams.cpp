@@ -95,7 +95,7 @@ bool within_limits(const Launch &launch) {
 
 void sim::enqueue(cudaStream_t stream, std::function<Outcome()> work) {
     if (std::find(streams.begin(), streams.end(), stream) == streams.end()) refuse("work for an unknown stream");
-    stream->queue.push_back(std::move(work));
+    if (!dry) stream->queue.push_back(std::move(work));
     queued_since_wait = true;
     block_while([=] { return stream->queue.size() > QUEUE_DEPTH; });
 }
@@ -131,12 +131,14 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpy
     if (pageable == 2 || sim::reachable(to, bytes) + sim::reachable(from, bytes) + pageable != 2)
         sim::refuse("a copy of %zu bytes from %p to %p leaves device and pinned memory", bytes, from, to);
     if ((size_t)labs((const char *)to - (const char *)from) < bytes) sim::refuse("a copy overlaps itself");
+    sim::count("copies"), sim::count("copy_bytes", 2 * bytes);
     enqueue_once(stream, [=] { memcpy(to, from, bytes); });
     return pageable ? cudaStreamSynchronize(stream) : device_fault;
 }
 
 cudaError_t cudaMemsetAsync(void *to, int byte, size_t bytes, cudaStream_t stream) {
     if (!sim::reachable(to, bytes)) sim::refuse("a fill of %zu bytes at %p leaves device and pinned memory", bytes, to);
+    sim::count("fills"), sim::count("fill_bytes", bytes);
     return enqueue_once(stream, [=] { memset(to, byte, bytes); });
 }
 

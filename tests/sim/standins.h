@@ -4,8 +4,10 @@
  *                      such as "htc". Without it LOCKSTEP_SIM_SEED picks one of the six, and without that it is "hct".
  * LOCKSTEP_SIM_FAULT   "kind:n" or "kind:n:gpu" spoils the nth chance, from 1, on every GPU or on one. The kinds are
  *                      lost_wait, hung_kernel, bad_kernel, hung_start, hung_nccl, nccl_error and wrong_bytes.
- * LOCKSTEP_SIM_COUNTS  if set, each process prints at exit what it asked of the device. */
+ * LOCKSTEP_SIM_COUNTS  if set, each process prints at exit what it asked of the device.
+ * LOCKSTEP_SIM_DRY     if set, every call is checked and counted but none is run, so a job can have its real size. */
 #pragma once
+#include <cstdlib>
 #include <cuda_runtime_api.h>
 #include <functional>
 
@@ -29,7 +31,8 @@ bool reachable(const void *address, size_t bytes);
 void expose_device_memory(bool exposed);
 
 bool fault_due(const char *kind);
-void count(const char *what);
+void count(const char *what, int64_t amount = 1);
+inline const bool dry = getenv("LOCKSTEP_SIM_DRY");
 /* For misuse that the real library would not report, but would answer with a hang or with wrong numbers. */
 [[noreturn]] PRINTF_LIKE(1) void refuse(const char *format, ...);
 

@@ -1,0 +1,166 @@
+/* Each whole unit in bf16, on the simulated device and on the CPU. Over a whole model rounding errors grow until they
+ * could hide a bug, so here every unit starts from the CPU's activations, and uses the CPU's choices of experts. */
+#include "tests/support/training.h"
+
+#include <math.h>
+
+#include "base/random.h"
+#include "model/pass.h"
+#include "train/memory.h"
+
+static const double BOUND = 1.0 / 64; /* of an error's norm, over the norm of what the unit added */
+
+/* Both sides have the same layout, all in one pinned block that the host can read. */
+typedef struct {
+    Model *model;
+    Arena arena;
+    void **weights; /* by buffer */
+    float **gradients;
+} Side;
+
+static void lay_out(Side *s, const Parameters *p) {
+    model_lay_out(s->model, &s->arena, &s->arena);
+    for (int b = 0; b < p->n_buffers; b++) {
+        s->weights[b] = arena_take(&s->arena, FOR_WEIGHTS, p->buffers[b].size * type_bytes(TYPE_BF16));
+        s->gradients[b] = arena_take(&s->arena, FOR_GRADIENTS, p->buffers[b].size * sizeof(float));
+    }
+}
+
+static Side open_side(const Backend *backend, ModelFiles *files, const ModelOptions *options, const Pack *pack) {
+    const Parameters *p = &files->parameters;
+    Side s = {model_create(p, options), {0}, NEW(void *, p->n_buffers), NEW(float *, p->n_buffers)};
+    lay_out(&s, p);
+    s.arena = (Arena){.block = memset(backend->allocate(SPACE_PINNED, s.arena.peak), 0, s.arena.peak)};
+    lay_out(&s, p);
+    model_start(s.model, backend, backend->stream_create(false));
+    model_take_pack(s.model, 0, pack, true, 1);
+    Error err;
+    for (int b = 0; b < p->n_buffers; b++)
+        assert_ok(weights_read(p, &files->source, b, (Range){0, p->buffers[b].size}, TYPE_BF16, s.weights[b], &err),
+                  err);
+    return s;
+}
+
+static void close_side(Side *s) {
+    s->model->backend->release(SPACE_PINNED, s->arena.block);
+    s->model->backend->stream_destroy(s->model->stream);
+    model_destroy(s->model);
+    free(s->weights), free(s->gradients);
+}
+
+/* Three blocks of one layout. */
+typedef struct {
+    const char *unit, *before, *want, *got;
+    int compared;
+    double worst;
+} Comparison;
+
+/* `array` is in the CPU's block. */
+static void compare(Comparison *c, const char *name, const void *array, int64_t count, Type type) {
+    ptrdiff_t at = (const char *)array - c->want;
+    double error = 0, change = 0;
+    for (int64_t i = 0; i < count; i++) {
+        double want = load_element(array, i, type);
+        error += pow(load_element(c->got + at, i, type) - want, 2);
+        change += pow(load_element(c->before + at, i, type) - want, 2);
+    }
+    if (!(error <= BOUND * BOUND * change)) fail_msg("%s: %s is off by %g", c->unit, name, sqrt(error / change));
+    if (change > 0) c->compared++, c->worst = fmax(c->worst, sqrt(error / change));
+}
+
+static void compare_results(Comparison *c, const Side *cpu) {
+    const Model *m = cpu->model;
+    const Activations *a = m->activations;
+    int64_t text = m->records->rows * m->text->width, vision = m->records->tiles * m->tile_rows * m->vision->width;
+    for (int l = 0; l <= m->text->layers; l++) compare(c, "the text", a->text_stream[l], text, TYPE_BF16);
+    for (int l = 0; l <= m->vision->layers; l++) compare(c, "the tiles", a->vision_stream[l], vision, TYPE_BF16);
+    compare(c, "the text's gradient", a->d_text, text, TYPE_BF16);
+    compare(c, "the losses", a->output.losses, m->records->n_labels, TYPE_F32);
+    const Parameters *p = m->parameters;
+    for (int i = 1; i < p->n_arrays; i++) {
+        ParamArray array = p->arrays[i];
+        const Buffer *buffer = &p->buffers[array.buffer];
+        for (int64_t e = 0; e < max64(buffer->experts, 1); e++) {
+            int64_t first = e * expert_stride(p, i) + array.offset;
+            compare(c, label("the gradient at %ld of %s", first, buffer->name).text,
+                    cpu->gradients[array.buffer] + first, array.size, TYPE_F32);
+        }
+    }
+}
+
+static void compare_units(Side *cpu, Side *gpu) {
+    const Outline *outline = model_outline(cpu->model, true);
+    const Model *m = cpu->model;
+    char *before = NEW(char, cpu->arena.peak);
+    Comparison c = {.before = before, .want = cpu->arena.block, .got = gpu->arena.block};
+    for (int s = 0; s < outline->n_stages; s++) {
+        if (outline->stages[s].continues)
+            memcpy(gpu->model->decoder_scratch.saved.choices, m->decoder_scratch.saved.choices,
+                   m->records->rows * m->text->choices * sizeof(Choice));
+        else
+            memcpy(gpu->arena.block, memcpy(before, cpu->arena.block, cpu->arena.peak), cpu->arena.peak);
+        model_run(cpu->model, true, s, 0, (const void *const *)cpu->weights, cpu->gradients);
+        model_run(gpu->model, true, s, 0, (const void *const *)gpu->weights, gpu->gradients);
+        wait_for_stream(gpu->model);
+        c.unit = string("%s %s", outline->stages[s].backward ? "backward" : "forward", outline->stages[s].name);
+        if (s + 1 == outline->n_stages || !outline->stages[s + 1].continues) compare_results(&c, cpu);
+    }
+    print_message("%d arrays, the worst off by %.2g\n", c.compared, c.worst);
+    assert_true(c.compared >= m->parameters->n_arrays);
+    free(before);
+}
+
+/* Two samples, with a tile each, that pass several of attention's blocks and of the model's chunks. */
+static void assert_units_agree(const char *folder) {
+    enum { ROWS = 221, TILES = 2, SIDE = 56, IMAGE_TOKEN = 405 };
+    static int32_t tokens[ROWS];
+    static uint8_t pixels[TILES * SIDE * SIDE * 3];
+    for (int i = 0; i < ROWS; i++) tokens[i] = i % 150 < 4 ? IMAGE_TOKEN : (int32_t)random_below(1, i, IMAGE_TOKEN);
+    for (int i = 0; i < COUNT_OF(pixels); i++) pixels[i] = (uint8_t)random_below(2, i, 256);
+    Pack pack = {2, ROWS, TILES, (PackedSample[]){{0, 150, 1}, {1, ROWS - 150, 1}}, tokens, tokens, pixels};
+
+    Options o;
+    ModelFiles files;
+    Error err;
+    char *flags[] = {FIXTURE "/flags.json", "--model_name_or_path", (char *)folder, "--bf16", "True"};
+    assert_ok(options_parse(&o, "train", COUNT_OF(flags), flags, &err) && options_for_ranks(&o, 1, &err) &&
+                  model_files_open(&files, &o, WITH_WEIGHTS | FOR_TRAINING, &err),
+              err);
+    ModelOptions m = settings_from(&o, &files, (Capacity){ROWS, TILES, 2, 150}, (World){0, 1}, true, true).model;
+    m.image_token = IMAGE_TOKEN, m.packs_in_flight = 1, m.chunk_rows = 160;
+    m.recompute_layers = MAX_LAYERS; /* so that attention's log_sums, whose units differ, stay within a unit */
+    const Backend *device = cuda_backend(&(CudaOptions){.local_ranks = 1}, &err);
+    assert_ok(device, err);
+    Side cpu = open_side(cpu_backend(1, 1), &files, &m, &pack), gpu = open_side(device, &files, &m, &pack);
+    compare_units(&cpu, &gpu);
+    close_side(&cpu), close_side(&gpu);
+    model_files_close(&files);
+    options_free(&o);
+}
+
+static void the_fixtures_units_agree(void **state) {
+    (void)state;
+    assert_units_agree(FIXTURE "/model");
+}
+
+static void so_do_those_with_heads_of_128_biases_and_a_tied_table(void **state) {
+    (void)state;
+    assert_units_agree(random_model(
+        "{'model_type': 'internvl_chat', 'vision_config': {'hidden_size': 128, 'num_attention_heads': 1, "
+        "'num_hidden_layers': 1, 'intermediate_size': 72, 'image_size': 56, 'patch_size': 14, 'norm_type': 'rms_norm', "
+        "'qkv_bias': false, 'qk_normalization': true, 'initializer_factor': 0.5}, 'llm_config': {'model_type': "
+        "'qwen2', "
+        "'hidden_size': 72, 'num_hidden_layers': 1, 'num_attention_heads': 2, 'num_key_value_heads': 1, 'head_dim': "
+        "128, "
+        "'intermediate_size': 100, 'vocab_size': 411, 'initializer_range': 0.1, 'tie_word_embeddings': true}}",
+        ""));
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(the_fixtures_units_agree),
+        cmocka_unit_test(so_do_those_with_heads_of_128_biases_and_a_tied_table),
+    };
+    setenv("LOCKSTEP_BUILD", built("sim"), 1);
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
