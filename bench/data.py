@@ -1,15 +1,18 @@
-"""Times indexing, a cached start, the tokenizer, and decoding against Pillow. All times are CPU seconds on one thread.
+"""Measures indexing, a cached start, the tokenizer, packing, and decoding against Pillow. Times are CPU seconds on one
+thread. MODEL is a folder with a tokenizer and a config.json, and PICTURES one with JPEG files.
 
-make all build/bench/tiling && python bench/data.py TOKENIZER_FOLDER PICTURE_FOLDER
+make all build/bench/tiling && python bench/data.py MODEL PICTURES
 """
 
 import argparse
 import json
 import os
 import random
+import shutil
 import subprocess
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import PIL
@@ -29,30 +32,49 @@ def cost(command: list[str], stdin: Path = Path(os.devnull)) -> tuple[float, flo
     return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6
 
 
-def write_records(path: Path, count: int, pictures: list[Path]) -> None:
+def write_records(path: Path, count: int, image_of: Callable[[int], object], words: Callable[[], int]) -> None:
     rng = random.Random(0)
     with path.open("w") as file:
         for number in range(count):
-            question, answer = (" ".join(rng.choices(WORDS, k=rng.randint(3, 25))) for _ in range(2))
+            question, answer = (" ".join(rng.choices(WORDS, k=words())) for _ in range(2))
             turns = [{"from": "human", "value": question + "?"}, {"from": "gpt", "value": answer + "."}]
-            image = str(pictures[number % len(pictures)]) if pictures else None
-            print(json.dumps({"id": number, "image": image, "conversations": turns}), file=file)
+            print(json.dumps({"id": number, "image": image_of(number), "conversations": turns}, default=str), file=file)
 
 
-def bench_index(program: str, model: str, pictures: list[Path], largest: int, scratch: Path) -> None:
-    records = scratch / "records.jsonl"
-    command = [program, "data", "--model_name_or_path", model, "--dataset", str(records), "--use_packed_ds", "True"]
-    command += ["--dynamic_image_size", "True", "--use_thumbnail", "True", "--dataloader_num_workers", "1"]
-    tenth = largest // 10
-    links = [scratch / f"{number}.jpg" for number in range(tenth)]
-    for number, link in enumerate(links):
-        link.symlink_to(pictures[number % len(pictures)])
-    for count, named in (tenth, []), (largest, []), (largest, pictures), (tenth, links):
-        write_records(records, count, named)
-        cached = [*command, "--index_cache", tempfile.mkdtemp(dir=scratch)]
+def bench_index(command: list[str], records: Path, pictures: list[Path], largest: int) -> None:
+    rng = random.Random(1)
+    copies = [Path(shutil.copy(picture, records.parent)) for picture in pictures]
+
+    def own_file(number: int) -> Path:
+        link = records.with_name(f"{number // 1000}") / f"{number}.jpg"
+        link.parent.mkdir(exist_ok=True)
+        link.hardlink_to(copies[number % len(copies)])
+        return link
+
+    workloads: list[tuple[str, int, Callable[[int], object]]] = [
+        ("text", largest // 10, lambda _: None),
+        ("text", largest, lambda _: None),
+        (f"{len(copies)} pictures in turn", largest, lambda number: copies[number % len(copies)]),
+        ("a picture file each", largest, own_file),
+    ]
+    for kind, count, image_of in workloads:
+        write_records(records, count, image_of, lambda: rng.randint(3, 25))
+        cached = [*command, "--index_cache", tempfile.mkdtemp(dir=records.parent)]
         (cold, peak), (warm, _) = cost(cached), cost(cached)
-        print(f"{count} records, {len(named)} files: {cold:.1f} s, {count / cold:.0f}/s, {peak:.0f} MB")
-        print(f"    from the cache: {warm:.2f} s")
+        print(f"{count} records, {kind}: {cold:.1f} s, {count / cold:.0f}/s, {peak:.0f} MB; cached {warm:.2f} s")
+
+
+def bench_packing(command: list[str], records: Path, pictures: list[Path]) -> None:
+    """Turns of log-normal length; every second record has a picture."""
+    rng = random.Random(1)
+    write_records(
+        records, 20000, lambda n: rng.choice(pictures) if n % 2 else None, lambda: 1 + int(rng.lognormvariate(5, 1))
+    )
+    for tokens, ranks, packs in (8192, 8, 1), (8192, 8, 2), (8192, 8, 4), (8192, 64, 4), (32768, 8, 4):
+        flags = f"--max_length {tokens} --num_images_expected 128 --world_size {ranks} --index_cache none"
+        printed = subprocess.check_output([*command, *flags.split(), "--global_batch_size", str(ranks * packs)])
+        print(f"{ranks} ranks, {packs} packs each:")
+        print("\n".join(line for line in printed.decode().splitlines() if line.startswith(("packs", "balance"))))
 
 
 def bench_tokenizer(program: str, model: str, scratch: Path) -> None:
@@ -87,15 +109,19 @@ def bench_tiling(program: Path, pictures: list[Path]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("tokenizer")
+    parser.add_argument("model")
     parser.add_argument("pictures", type=Path)
     parser.add_argument("--records", type=int, default=1_000_000)
     parser.add_argument("--build", type=Path, default=Path("build"))
     given = parser.parse_args()
     program, pictures = str(given.build / "lockstep"), sorted(given.pictures.resolve().iterdir())
     with tempfile.TemporaryDirectory() as scratch:
-        bench_index(program, given.tokenizer, pictures, given.records, Path(scratch))
-        bench_tokenizer(program, given.tokenizer, Path(scratch))
+        records = Path(scratch) / "records.jsonl"
+        command = [program, "data", "--model_name_or_path", given.model, "--dataset", str(records)]
+        command += "--use_packed_ds --dynamic_image_size --use_thumbnail --dataloader_num_workers 1".split()
+        bench_packing(command, records, pictures)
+        bench_index(command, records, pictures, given.records)
+        bench_tokenizer(program, given.model, Path(scratch))
     bench_tiling(given.build / "bench/tiling", pictures)
 
 

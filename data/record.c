@@ -62,10 +62,13 @@ static int append_dumped(const char *bytes, size_t size, void *text) { return te
 
 /* A string as it is, and anything else as JSON. */
 static void append_value(Text *text, const json_t *value) {
+    int digits = 15; /* the fewest that give the same number back */
+    double real = json_real_value(value);
+    while (real != 0 && strtod(label("%.*g", digits, real).text, NULL) != real) digits++;
     if (json_is_string(value))
         text_append(text, json_string_value(value), json_string_length(value));
     else
-        json_dump_callback(value, append_dumped, text, JSON_ENCODE_ANY | JSON_REAL_PRECISION(15));
+        json_dump_callback(value, append_dumped, text, JSON_ENCODE_ANY | JSON_REAL_PRECISION(digits));
 }
 
 /* Tools' fields hold either JSON or its text. Returns a new reference; NULL if the text is not JSON. */
@@ -225,6 +228,8 @@ static bool read_question(Reader *r, const json_t *json) {
     if (!instruction && !query)
         return fail(r->err,
                     "the record has no \"conversations\", \"messages\", \"instruction\", \"query\" or \"text\"");
+    if (!is_empty(history) && !json_is_array(history))
+        return fail(r->err, "\"history\" must be a list of [query, response] pairs");
     for (size_t i = 0; (pair = json_array_get(history, i)); i++)
         if (!add_pair(r, json_array_get(pair, 0), json_array_get(pair, 1))) return fail_within(r->err, "history");
     if (!add_text_turn(r, ROLE_USER, instruction ? instruction : query)) return false;

@@ -109,10 +109,10 @@ static bool open_video(Visual *v, Dependencies *dependencies, Fault *fault) {
     if (read_header(v, v->path, &header, fault) && header.format == FORMAT_GIF)
         return read_frames(v, v->path, count_frame, &v->n_frames, fault);
     bool quotable = v->path && !strchr(v->path, '\'');
-    return blame(
-        fault, CAUSE_VIDEO_FILE,
-        "a video must be a folder of frames or a GIF; run: ffmpeg -i '%s' -vf fps=2 -q:v 2 FOLDER/frame_%%d.jpg",
-        escaped(quotable ? v->path : "VIDEO").text);
+    return blame(fault, CAUSE_VIDEO_FILE,
+                 "a video must be a folder of frames or a GIF; run: mkdir FRAMES && ffmpeg -i '%s' -vf fps=2 -q:v 2 "
+                 "FRAMES/frame_%%d.jpg",
+                 escaped(quotable ? v->path : "VIDEO").text);
 }
 
 static bool locate(Visual *v, const char *name, Dependencies *dependencies, Fault *fault) {

@@ -47,6 +47,7 @@ static void what_exports_leave_in_changes_nothing(void **state) {
                  HELLO);
     assert_contains(outcome(test_options(), "{'query': 'a\tb', 'response': 42}"), "a\tb}\n{assistant\n[42}]");
     assert_contains(outcome(test_options(), "{'query': 'x', 'response': 0.1}"), "[0.1}]");
+    assert_contains(outcome(test_options(), "{'query': 'x', 'response': 0.3333333333333333}"), "[0.3333333333333333}]");
     assert_contains(outcome(test_options(), "{'query': 'x', 'response': '\\ud83d\\ude00'}"), "[😀}]");
 }
 
@@ -56,6 +57,7 @@ static void broken_records_say_why(void **state) {
     assert_bad("{'query': 'caf\xe9', 'response': 'x'}", "save the file as UTF-8");
     assert_bad("{'image': 'C:\\pictures'}", "write a backslash as");
     assert_bad("{'set': {'annotation': 'train.jsonl'}}", "give it as --meta_path");
+    assert_bad("{'history': 'earlier', 'query': 'x', 'response': 'y'}", "must be a list of [query");
     assert_bad("42", "must be a JSON object");
     assert_bad("{'data': []}", "has no \"conversations\"");
     assert_bad("{'messages': []}", "no turns");

@@ -5,11 +5,8 @@ FUZZ_TARGETS ?= $$($(BUILD)/fuzz/fuzzer)
 
 $(BUILD)/tests/fuzz/test_mutations: $(BUILD)/objects/tests/data/fixtures.o
 
-FUZZED = $(wildcard base/*.c data/*.c model/config.c model/safetensors.c train/options.c train/flags/*.c) \
-         $(filter-out %/explain.c %/records.c,$(wildcard train/explain/*.c)) \
-         tests/fuzz/libfuzzer.c tests/fuzz/targets.c tests/data/fixtures.c tests/support/support.c
-
-$(BUILD)/fuzzer: $(FUZZED:%.c=$(BUILD)/objects/%.o)
+$(BUILD)/fuzzer: $(addprefix $(BUILD)/objects/tests/,fuzz/libfuzzer.o fuzz/targets.o data/fixtures.o support/support.o) \
+        $(BUILD)/liblockstep.a
 	@$(CC) $(ALL_CFLAGS) -fsanitize=fuzzer $(LDFLAGS) $^ $(LIBRARY_LIBS) -lcmocka -o $@
 
 .PHONY: fuzz

@@ -69,6 +69,7 @@ static void run_meta(Text input) {
 static void seed_meta(Text seeds[]) {
     seeds[0] = text_of("{'a': {'root': '.', 'annotation': 'a.jsonl', 'repeat_time': 2.5, 'max_dynamic_patch': '4', "
                        "'data_augment': true}}");
+    seeds[1] = text_of("# one\n{'a': {'annotation': '.\\\\a.jsonl', 'data_augment': False, 'root': None,}, // two\n}");
 }
 
 static bool tile_frame(void *size, const Image *frame) {
@@ -245,11 +246,33 @@ static void seed_log(Text seeds[]) {
                 "WorkNCCL(SeqNum=7, OpType=_ALLGATHER_BASE, NumelIn=2, NumelOut=4, Timeout(ms)=600000)\n");
 }
 
+/* A list of Flight Recorder dumps, one for each rank. */
+static void run_dumps(Text input) {
+    json_t *list = json_loadb(input.data, input.size, 0, NULL);
+    Dumps dumps = {0};
+    Findings findings = {0};
+    Error err;
+    for (int rank = 0; rank < min64(json_array_size(list), 8); rank++)
+        assert_ok(dumps_add(&dumps, label("rank_%d.json", rank).text, json_array_get(list, rank), &err), err);
+    if (dumps.ranks.count) explain_dumps(&dumps, &findings);
+    free(dumps.calls.items), json_decref(dumps.groups), json_decref(list);
+    free(findings.verdict.data), free(findings.follows.data), free(findings.unknown.data);
+}
+
+static void seed_dumps(Text seeds[]) {
+#define DUMP(number, size)                                                                                             \
+    "{'pg_config': {'0': {'ranks': '[0, 1, 2]'}}, 'entries': [{'collective_seq_id': " #number                          \
+    ", 'state': 'started', 'process_group': ['0'], 'profiling_name': 'nccl:all_reduce', 'input_sizes': [[" #size       \
+    "]]}]}"
+    seeds[0] = text_of("[" DUMP(1, 4) ", " DUMP(1, 8) "]"), seeds[1] = text_of("[" DUMP(1, 4) ", " DUMP(2, 4) "]");
+}
+
 const Target TARGETS[] = {
     {"config", run_config, seed_config},
     {"safetensors", run_safetensors, seed_safetensors},
     {"shards", run_shards, seed_shards},
     {"log", run_log, seed_log},
+    {"dumps", run_dumps, seed_dumps},
     {"records", run_records, seed_records},
     {"meta", run_meta, seed_meta},
     {"image", run_image, seed_image},
