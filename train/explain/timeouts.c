@@ -36,7 +36,7 @@ static Call *earlier_print(const Calls *calls, const Call *call, bool global) {
 }
 
 Calls paste_timeouts(const Paste *paste) {
-    Calls calls = {0};
+    Calls calls = {NEW(Call, 1), 0}; /* not NULL, since its end is computed */
     for (int global = 1; global >= 0; global--)
         for (Match m = match(&paste->flat, TIMEOUT); match_next(&m);) {
             if ((match_number(&m, 1) >= 0) != global || calls.count >= MOST_RANKS) continue;
