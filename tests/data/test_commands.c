@@ -79,6 +79,15 @@ static void bad_records_that_the_summary_leaves_out_are_listed_before_it(void **
     assert_contains(out, " more\n");
 }
 
+static void the_evaluation_set_is_checked_too(void **state) {
+    (void)state;
+    DataOptions options = test_options();
+    use_records(&options, "{'text': 'Sound'}\n2\n3\n");
+    const char *command = string("%s --val_dataset %s --max_bad_samples", data_command(), options.dataset.items[0]);
+    assert_contains(run(2, "%s 1", command).err, "the evaluation set: 2 of 3 records are bad");
+    assert_contains(run(0, "%s 2", command).out, "evaluation set: 1 samples\nbad       2 records");
+}
+
 /* Each of two ranks gets one sample, and one has about three times the work of the other. */
 static void the_balance_of_ranks_is_estimated_from_the_config(void **state) {
     (void)state;
@@ -98,6 +107,7 @@ int main(void) {
         cmocka_unit_test(tokenize_prints_an_array_a_line),
         cmocka_unit_test(pictures_that_would_go_unseen_are_pointed_out),
         cmocka_unit_test(bad_records_that_the_summary_leaves_out_are_listed_before_it),
+        cmocka_unit_test(the_evaluation_set_is_checked_too),
         cmocka_unit_test(the_balance_of_ranks_is_estimated_from_the_config),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -88,14 +88,30 @@ static void print_epoch(const Options *options, const Dataset *dataset, Costs co
     schedule_destroy(schedule);
 }
 
+static void print_bad(const BadSamples *bad) {
+    printf("bad       %lld records skipped, of %lld allowed\n%s%s", (long long)bad->count, (long long)bad->allowed,
+           bad->summary.data, bad->warning.data);
+}
+
 static void print_summary(const Options *options, const Dataset *dataset, Costs costs) {
     const BadSamples *bad = dataset_bad_samples(dataset);
     if (bad->abridged) puts(bad->jsonl.data); /* first, so that it cannot scroll the rest away */
     Totals totals = add_up(dataset);
     print_totals(&totals);
     print_epoch(options, dataset, costs);
-    printf("bad       %lld records skipped, of %lld allowed\n%s%s", (long long)bad->count, (long long)bad->allowed,
-           bad->summary.data, bad->warning.data);
+    print_bad(bad);
+}
+
+static bool check_evaluation_set(const Options *options, const Tokenizer *tokenizer, Error *err) {
+    if (!options->eval_meta_path && !options->val_dataset.count) return true;
+    DataOptions data = options->data;
+    data.meta_path = options->eval_meta_path, data.dataset = options->val_dataset;
+    Dataset *dataset = dataset_open(&data, tokenizer, NULL, err);
+    if (!dataset) return fail_within(err, "the evaluation set");
+    printf("\nevaluation set: %lld samples\n", (long long)dataset_samples(dataset));
+    print_bad(dataset_bad_samples(dataset));
+    dataset_close(dataset);
+    return true;
 }
 
 /* Escaped, but with its newlines. */
@@ -176,9 +192,9 @@ int command_data(Options *options) {
                            ? dataset_open(&options->data, tokenizer, NULL, &err)
                            : NULL;
     if (dataset) print_summary(options, dataset, costs);
-    int status = !dataset || (options->show >= 0 && !show(dataset, tokenizer, options->show, &err)) ? EXIT_BAD_INPUT
-                 : options->dump && !dump(options, dataset, &err)                                   ? EXIT_JOB_FAILED
-                                                                                                    : 0;
+    bool sound = dataset && check_evaluation_set(options, tokenizer, &err) &&
+                 (options->show < 0 || show(dataset, tokenizer, options->show, &err));
+    int status = !sound ? EXIT_BAD_INPUT : options->dump && !dump(options, dataset, &err) ? EXIT_JOB_FAILED : 0;
     dataset_close(dataset);
     tokenizer_close(tokenizer);
     return status ? error_report(&err, status) : 0;
