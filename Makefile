@@ -8,7 +8,7 @@ MPI ?= 1
 MPI_MODULE ?= mpi-c
 CUDA ?= $(if $(shell command -v nvcc),1,0)
 CFLAGS ?= -O3 -g
-FOLDERS = $(wildcard base data dist kernels model train configs demo bench docs scripts tests .ci)
+FOLDERS = $(wildcard base data dist kernels model train configs demo bench docs proof scripts tests .ci)
 
 # Expanded by the shell in each recipe, not by make, so that `make setup test` sees what setup has just installed.
 LIBRARIES = openblas jansson libxxhash libutf8proc libpcre2-8 libjpeg libpng libwebp libwebpdemux \
