@@ -59,6 +59,7 @@ typedef struct {
 /* These read a pack of the step, once the stream has drained. */
 PackResult model_result(const Model *model, int pack);
 const PackedSample *model_sample(const Model *model, int pack, int sample, double *loss);
+const float *model_expert_rows(const Model *model, int pack, int layer); /* (experts) how many rows chose each */
 /* Not in training: the likeliest token in place of the last pack's only label. Waits for the stream. */
 int32_t model_prediction(Model *model);
 

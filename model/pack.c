@@ -139,6 +139,10 @@ const PackedSample *model_sample(const Model *m, int pack, int sample, double *l
     return &r->samples[sample];
 }
 
+const float *model_expert_rows(const Model *m, int pack, int layer) {
+    return m->records[pack].output.load + layer * 2 * m->text->experts;
+}
+
 static void add_router_results(const Model *m, const PackRecord *r, PackResult *result) {
     int64_t E = m->text->experts;
     double pairs = (double)(r->rows * m->expert_layers), mean = (double)(r->rows * m->text->choices) / (double)E;
