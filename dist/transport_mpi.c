@@ -17,6 +17,8 @@ typedef struct {
     void *bytes;
 } Posted;
 
+const bool WIRE_HAS_MPI = true;
+
 static MPI_Comm side; /* the watchdog's; everything else travels on MPI_COMM_WORLD */
 static Posted *posted;
 static int n_posted;

@@ -5,6 +5,8 @@
 
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 
+const bool WIRE_HAS_MPI = false;
+
 bool wire_start(World *world, Error *err) {
     return fail(err, "this lockstep was built with MPI=0, so each process would train alone; start one process, or "
                      "run `make clean && make` for a build with MPI");

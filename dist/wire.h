@@ -3,6 +3,8 @@
 #pragma once
 #include "dist/transport.h"
 
+extern const bool WIRE_HAS_MPI;
+
 bool wire_start(World *world, Error *err);
 void wire_stop(void);        /* every rank calls it, once the side channel's thread has ended */
 void wire_abort(int status); /* asks the launcher to end every rank */

@@ -26,6 +26,7 @@ static const Command COMMANDS[] = {
     {"merge", "[FILE.json] FLAGS", "Write a model with --adapters merged into its weights", NULL, command_merge},
     {"tokenize", "FLAGS < FILE.jsonl", "Print the token ids of each line's \"text\"", command_tokenize, NULL},
     {"explain", "PATH...", "Say why a job hung, from its output folder or its logs", command_explain, NULL},
+    {"repro", "NAME [FLAGS]", "Reproduce a publicly reported failure", NULL, command_repro},
     {"replay", "RUN FLAGS", "Rerun one step of the run in an output folder", NULL, command_replay},
     {"selftest", "[KERNEL...] FLAGS", "Test this machine's kernels and links", NULL, command_selftest},
 };

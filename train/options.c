@@ -143,6 +143,7 @@ static bool check(const Options *options, Error *err) {
 
 static bool settle(Options *options, Error *err) {
     const char *model_as_typed = options->model_name_or_path;
+    if (command_is(options, "repro") && options->live) flag_imply(options, "stall_timeout", "5");
     if (!flag_serves(flag_named("model_name_or_path"), options->command)) return true;
     if (!model_as_typed)
         return fail(err, "`%s` needs a model; give --model_name_or_path FOLDER, or see --help", options->command);
