@@ -23,11 +23,11 @@ static const Rule RULES[] = {
     {"model/*", "", INCLUDES("data|dist|train"), "#include <dist/transport.h>"},
     {"dist/*", "", INCLUDES("data|model|train"), "#include \"model/config.h\""},
     {"*", "", INCLUDES("tests|\\.\\."), "#include \"../model/config.h\""},
+    {"*", "train/repro/*", INCLUDES("train/repro"), "#include \"train/repro/peer.h\""},
     {"*", "dist/transport_*.c", "(^|[^[:alnum:]_])(P?MPI_|nccl[A-Z])|<(mpi|nccl)\\.h>", "x = ncclAllGather(y);"},
-    {"*", "dist/transport*|dist/executor*", "(->|\\.)(all_gather|all_to_all)[ ]*\\(|" CALLS("host_collect"),
+    {"*", "dist/transport*|dist/collectives.c", "(->|\\.)(all_gather|all_to_all)[ ]*\\(|" CALLS("host_collect"),
      "link->all_gather(parts);"},
-    {"*", "train/commands/repro.c|train/repro/*", CALLS("v?fork|system|popen|posix_spawnp?|clone|daemon"),
-     "pid = fork();"},
+    {"*", "train/repro/*", CALLS("v?fork|system|popen|posix_spawnp?|clone|daemon"), "pid = fork();"},
 };
 
 static bool is_among(const char *path, const char *patterns) {
