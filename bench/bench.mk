@@ -4,7 +4,7 @@ BENCH_VENV = $(BUILD)/bench-venv
 $(BENCH_VENV)/installed:
 	@$(PACKAGES) install bench
 	python3 -m venv $(BENCH_VENV)
-	$(BENCH_VENV)/bin/pip install --disable-pip-version-check 'torch>=2.10' 'transformers>=5' numpy pillow
+	$(BENCH_VENV)/bin/pip install --disable-pip-version-check 'torch>=2.10' 'transformers>=5' numpy pillow peft tensorboard
 	@touch $@
 
 .PHONY: bench

@@ -140,6 +140,12 @@ static bool save_merged(Job *job, Error *err) {
     return ok;
 }
 
+static bool adapts_experts(const Parameters *p) {
+    for (int b = 0; b < p->n_buffers; b++)
+        if (p->info[b].is_adapters && p->buffers[b].experts) return true;
+    return false;
+}
+
 void final_model_save(Job *job, Report *report) {
     Path temporary = path_join(job->options->output_dir, ".saving-final");
     FileSet set = files_of(job, temporary.text, false);
@@ -150,6 +156,10 @@ void final_model_save(Job *job, Report *report) {
                    (publish_model(temporary.text, &err) && (!job->options->merge_lora || save_merged(job, &err))),
                &err);
     report_say(report, "Saved the result in %s", job->options->output_dir);
+    if (adapts_experts(&job->files.parameters) && !job->options->merge_lora)
+        report_say(
+            report,
+            "It adapts experts, which peft can load only with transformers 4. For version 5, run `lockstep merge`");
     file_set_free(&set);
 }
 
