@@ -126,7 +126,7 @@ typedef struct {
 } Communicator;
 
 static void explain_start_up(const Paste *paste, Findings *findings) {
-    Communicator *all = NULL;
+    Communicator *all = NEW(Communicator, 1); /* not NULL, since its end is computed */
     int count = 0;
     for (Match m = match(&paste->flat, INIT); match_next(&m);) {
         Label key = label("%s/%s/%s", match_text(&m, 2).text, match_text(&m, 3).text, match_text(&m, 4).text);
