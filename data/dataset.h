@@ -12,6 +12,7 @@ struct Dataset {
     int64_t n_samples;
     uint64_t hash;
     BadSamples bad;
+    uint64_t unchanged[1 << 14]; /* hashes of pictures that the cache has checked, since chunks share them */
 };
 
 static inline Measure sample_measure(const Dataset *dataset, int64_t id) {

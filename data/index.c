@@ -66,16 +66,21 @@ static uint64_t checksum_of(const Text *entry) {
     return hash_bytes(0, entry->data + sizeof(uint64_t), entry->size - (int64_t)sizeof(uint64_t));
 }
 
-static bool files_are_unchanged(const char *list, const char *end, int threads) {
+static bool files_are_unchanged(Dataset *d, const char *list, const char *end) {
     const char **files = NULL;
     int64_t count = 0, changed = 0;
-    for (; list + sizeof(uint64_t) < end; list += sizeof(uint64_t) + strlen(list + sizeof(uint64_t)) + 1)
-        APPEND(files, count, list);
-#pragma omp parallel for num_threads(threads) reduction(+ : changed) if (count > 1)
+    for (int64_t size; list + sizeof(uint64_t) < end; list += size) {
+        size = sizeof(uint64_t) + strlen(list + sizeof(uint64_t)) + 1;
+        uint64_t hash = hash_bytes(0, list, size), *slot = &d->unchanged[hash % COUNT_OF(d->unchanged)];
+        if (*slot != hash) APPEND(files, count, list);
+        *slot = hash;
+    }
+#pragma omp parallel for num_threads(thread_count(d->options)) reduction(+ : changed) if (count > 1)
     for (int64_t i = 0; i < count; i++) {
         uint64_t stamp = path_stamp(files[i] + sizeof stamp);
         changed += memcmp(&stamp, files[i], sizeof stamp) != 0;
     }
+    if (changed) memset(d->unchanged, 0, sizeof d->unchanged);
     free(files);
     return changed == 0;
 }
@@ -88,7 +93,7 @@ static bool cache_read(Dataset *d, Chunk chunk, const char *path) {
     bool ok = path[0] && file_read_all(path, CACHE_FILE_LIMIT, &entry, &ignored) && entry.size >= files_at;
     if (ok) memcpy(&header, entry.data, sizeof header);
     ok = ok && header.checksum == checksum_of(&entry) && (!header.on_seed || header.seed == d->options->seed) &&
-         files_are_unchanged(entry.data + files_at, entry.data + entry.size, thread_count(d->options));
+         files_are_unchanged(d, entry.data + files_at, entry.data + entry.size);
     if (ok) memcpy(d->measures + chunk.first, entry.data + sizeof header, measure_bytes);
     free(entry.data);
     return ok;

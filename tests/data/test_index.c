@@ -223,6 +223,18 @@ static void a_stale_cache_is_never_used(void **state) {
     options.seed++, assert_stale(options);
 }
 
+static void a_changed_picture_makes_every_chunk_that_shows_it_stale(void **state) {
+    (void)state;
+    DataOptions options = test_options();
+    options.index_cache = fresh_path("cache");
+    const char *picture = write_picture((Size){8, 8}), *record = string("{'image': '%s', 'text': 'xy'}\n", picture);
+    Text records = {0};
+    for (int i = 0; i <= CHUNK_RECORDS; i++) text_printf(&records, "%s", record);
+    use_records(&options, records.data), assert_stale(options);
+    write_bytes(picture, as_gif((Size){16, 8}, 1)), assert_stale(options);
+    free(records.data);
+}
+
 static void a_broken_cache_is_harmless(void **state) {
     (void)state;
     DataOptions options = test_options();
@@ -332,6 +344,7 @@ int main(void) {
         cmocka_unit_test(the_hash_follows_content_and_not_place),
         cmocka_unit_test(bad_samples_are_counted_against_the_limit),
         cmocka_unit_test(a_stale_cache_is_never_used),
+        cmocka_unit_test(a_changed_picture_makes_every_chunk_that_shows_it_stale),
         cmocka_unit_test(a_broken_cache_is_harmless),
         cmocka_unit_test(parts_and_threads_build_the_same_index),
         cmocka_unit_test(one_part_s_failure_is_that_of_all),
