@@ -130,6 +130,7 @@ bool flight_open(const char *output_folder, World world, Error *err) {
     mapped = map_if_local(path.text);
     pthread_t thread;
     if (pthread_create(&thread, NULL, keep_writing, NULL) != 0) return fail(err, "cannot start the recorder's thread");
+    pthread_setname_np(thread, "recorder");
     pthread_detach(thread);
     return true;
 }

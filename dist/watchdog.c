@@ -358,6 +358,7 @@ static pthread_t start_thread(void *(*function)(void *), void *argument) {
     pthread_t thread;
     if (pthread_create(&thread, NULL, function, argument) != 0)
         end_job("cannot start the watchdog's thread; raise `ulimit -u`\n", 1);
+    pthread_setname_np(thread, "watchdog");
     return thread;
 }
 

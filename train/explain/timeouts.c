@@ -143,7 +143,8 @@ void explain_agreeing_timeouts(const Paste *paste, const Calls *calls, Findings 
     int absences = COUNTS | LONE_WORK | LOADER | LOST_PEER;
     if (waiting.count == 1) {
         conclude(findings, best, MODALITY | absences | (scalar ? 0 : ROUTING),
-                 "no culprit can be named: only one rank's timeout is shown, at collective %s", call_name(first).text);
+                 "%sonly one rank's timeout is shown, at collective %s",
+                 findings->verdict.size ? "" : "no culprit can be named: ", call_name(first).text);
         note(&findings->unknown,
              "That the ranks disagreed, or that rank %d is at fault: the rank that reports may only "
              "have waited. The other ranks' lines are needed.",
