@@ -84,13 +84,17 @@ static bool index_share(Dataset *d, const Sharing *sharing, Text *mine, Error *e
 }
 
 static bool parts_agree(const Text *all, int parts, Error *err) {
-    const Greeting *first = (const Greeting *)all[0].data;
-    for (int part = 0; part < parts; part++) {
+    uint64_t usual = 0; /* the majority's hash, by Boyer and Moore's vote */
+    for (int part = 0, lead = 0; part < parts; part++) {
         const Greeting *greeting = (const Greeting *)all[part].data;
         if (greeting->failed) return fail(err, "%s", (const char *)(greeting + 1));
-        if (greeting->records_hash != first->records_hash)
-            return fail(err, "rank %d and rank 0 read different records; give every machine the same files", part);
+        if (lead == 0) usual = greeting->records_hash;
+        lead += greeting->records_hash == usual ? 1 : -1;
     }
+    for (int part = 0; part < parts; part++)
+        if (((const Greeting *)all[part].data)->records_hash != usual)
+            return fail(err, "rank %d read different records from the other ranks; give every machine the same files",
+                        part);
     return true;
 }
 

@@ -326,8 +326,7 @@ static void one_part_s_failure_is_that_of_all(void **state) {
         open_in_parts(parts, options, other);
         for (int i = 0; i < PARTS; i++) {
             assert_null(parts[i].dataset);
-            assert_contains(parts[i].err.text,
-                            absent ? "cannot open absent.jsonl" : "rank 2 and rank 0 read different");
+            assert_contains(parts[i].err.text, absent ? "cannot open absent.jsonl" : "rank 2 read different");
         }
     }
 }
