@@ -169,6 +169,7 @@ static bool read_overlap(const Overlap *o, WeightSource *source, Type type, void
         if (stored) return tensor_read(places[i], stored, o->in_tensor, o->count, type, out, err);
     }
     uint64_t key = random_key(random_key(source->seed, DRAW_WEIGHTS), hash_string(0, t->adapter_name));
+#pragma omp parallel for if (o->count > 100000)
     for (int64_t i = 0; i < o->count; i++) store_element(out, i, type, fresh_value(o->p, t, key, o->in_tensor + i));
     progress_tick();
     return true;
