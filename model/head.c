@@ -29,7 +29,7 @@ void head_lay_out_scratch(Model *m, Arena *arena) {
     s->hidden = take(m, arena, FOR_SCRATCH, m->head_rows * m->text->width);
     s->normed = take(m, arena, FOR_SCRATCH, m->head_rows * m->text->width);
     s->d_normed = take(m, arena, FOR_SCRATCH, m->head_rows * m->text->width);
-    s->logits = take(m, arena, FOR_SCRATCH, m->head_rows * m->text->vocabulary);
+    s->logits = take(m, arena, FOR_SCRATCH, m->head_rows * m->parameters->head.y_stride);
 }
 
 /* Some labelled rows, forward and at once backward, so that the logits never exist whole. */
@@ -46,7 +46,8 @@ static void head_chunk(const Pass *p, int64_t first, Rows rows) {
     if (p->pack->spoiled) RUN(p, fill, s->hidden, 0xff, t->width * type_bytes(p->type));
     RUN(p, norm, &norm);
     project(p, &p->w->head, rows, s->logits, s->normed, false);
-    inspect(p, "logits", s->logits, rows.count * t->vocabulary);
+    for (int64_t r = 0; r < rows.count; r++)
+        inspect(p, "logits", row_at(p, s->logits, r, p->w->head.y_stride), t->vocabulary);
     RUN(p, cross_entropy,
         &(CrossEntropy){.type = p->type,
                         .losses = p->a->output.losses + first,
@@ -54,7 +55,8 @@ static void head_chunk(const Pass *p, int64_t first, Rows rows) {
                         .labels = in->labels + first,
                         .weights = p->pack->training ? in->label_weights + first : NULL,
                         .rows = rows.count,
-                        .vocabulary = t->vocabulary});
+                        .vocabulary = t->vocabulary,
+                        .stride = p->w->head.y_stride});
     if (!p->pack->training) return;
     project_backward(p, &p->w->head, rows, s->d_normed, s->logits, s->normed, false);
     norm_backward(p, norm, s->d_normed, s->d_normed, false);

@@ -67,7 +67,8 @@ static LowRank low_rank_begin(const Pass *p, const Projection *w, const Adapter 
 
 void project(const Pass *p, const Projection *w, Rows rows, void *y, const void *x, bool accumulate) {
     Linear base = linear_of(p, w->weight, rows, w->in, w->out);
-    base.y = y, base.x = x, base.bias = weight_of(p, w->bias), base.accumulate = accumulate;
+    base.y = y, base.y_stride = w->y_stride, base.x = x, base.bias = weight_of(p, w->bias),
+    base.accumulate = accumulate;
     RUN(p, linear, &base);
     for (const Adapter *adapter = w->adapters; adapter < w->adapters + w->n_adapters; adapter++) {
         LowRank low = low_rank_begin(p, w, adapter, rows, x);
@@ -94,7 +95,7 @@ static void adapter_backward(const Pass *p, const Projection *w, const Adapter *
 void project_backward(const Pass *p, const Projection *w, Rows rows, void *d_x, const void *d_y, const void *x,
                       bool accumulate) {
     Linear base = linear_of(p, w->weight, rows, w->in, w->out);
-    base.x = x, base.d_y = d_y, base.d_x = d_x, base.accumulate = accumulate;
+    base.x = x, base.d_y = d_y, base.y_stride = w->y_stride, base.d_x = d_x, base.accumulate = accumulate;
     float *d_bias = gradient_of(p, w->bias);
     if (d_bias)
         RUN(p, column_sums,

@@ -243,6 +243,7 @@ static void declare_text(Parameters *p) {
     s = begin(p, "final_norm", child(&tower, "norm"), (Buffer){.trained = o->train_text}, (LoraPart){0});
     p->final_norm.weight = single(&s, "weight", SHAPE(t->width), FRESH_ONE);
     p->head = (Projection){.weight = p->tokens, .in = t->width, .out = t->vocabulary};
+    p->head.y_stride = round_up(t->vocabulary, 8); /* a GPU's fast products need rows of whole 16 bytes */
     if (t->tied) return;
     s = begin(p, "head", root(p, "language_model.lm_head", "language_model.lm_head", "lm_head", "lm_head"),
               (Buffer){.pool = 1, .trained = o->train_text}, (LoraPart){0});

@@ -24,6 +24,7 @@ typedef struct {
     int64_t in, out;
     Adapter adapters[3];
     int n_adapters;
+    int64_t y_stride; /* between the rows of its output; 0 means `out` */
 } Projection;
 
 typedef struct {
