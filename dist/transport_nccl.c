@@ -4,6 +4,8 @@
  * one transfer stream, which gives the single order that several communicators need. */
 #include <math.h>
 #include <nccl.h>
+#include <pthread.h>
+#include <time.h>
 
 #include "base/progress.h"
 #include "base/random.h"
@@ -13,7 +15,7 @@
 _Static_assert(sizeof(ncclUniqueId) == NCCL_ID_BYTES, "an id is shared as plain bytes");
 _Static_assert(NCCL_VERSION_CODE >= NCCL_VERSION(2, 18, 1), "lockstep needs NCCL 2.18 or newer");
 
-enum { MAX_LINKS = 16, PROBE_BYTES = 2 << 20 };
+enum { MAX_LINKS = 16, PROBE_BYTES = 2 << 20, ABORT_SECONDS = 2 };
 
 typedef struct {
     Group group;
@@ -39,8 +41,12 @@ static bool pause_within_deadline(const char *what, Error *err) {
                 what, allowed_seconds);
 }
 
-/* Sees a call through. While it is in progress its kernel is not yet on the stream, and an event would come early. */
+static bool accepted(ncclResult_t result) { return result == ncclSuccess || result == ncclInProgress; }
+
+/* Sees a call through. While it is in progress its kernel is not yet on the stream, and an event would come early.
+ * Some calls return success and are still in progress, so only the communicator's state counts. */
 static bool settle(ncclResult_t result, ncclComm_t comm, const char *what, Error *err) {
+    if (accepted(result)) result = ncclInProgress;
     while (result == ncclInProgress) {
         ncclResult_t query = ncclCommGetAsyncError(comm, &result);
         if (query != ncclSuccess) return failed(query, what, err);
@@ -70,8 +76,6 @@ static bool all_gather(void *parts, int64_t bytes, Group group, Stream *stream, 
     return settle(result, link->comm, "queueing a gather", err);
 }
 
-static bool accepted(ncclResult_t result) { return result == ncclSuccess || result == ncclInProgress; }
-
 static bool all_to_all(const void *sent, int64_t sent_stride, void *received, int64_t bytes, Group group,
                        Stream *stream, Error *err) {
     const Link *link = find_link(group);
@@ -96,15 +100,25 @@ static bool healthy(Error *err) {
     return true;
 }
 
+static void *abort_links(void *unused) {
+    for (; n_links > 0; n_links--)
+        if (links[n_links - 1].comm) ncclCommAbort(links[n_links - 1].comm);
+    return unused;
+}
+
+/* An abort may wait for ranks that know of no failure, and must not keep this one from reporting it. */
 static void close_links(bool abort) {
     Error ignored;
     deadline = clock_seconds() + allowed_seconds;
-    for (; n_links > 0; n_links--) {
+    for (; n_links > 0 && !abort; n_links--) {
         ncclComm_t comm = links[n_links - 1].comm;
-        if (!comm) continue;
-        abort = abort || !settle(ncclCommFinalize(comm), comm, "closing", &ignored);
-        abort ? ncclCommAbort(comm) : ncclCommDestroy(comm);
+        if (!settle(ncclCommFinalize(comm), comm, "closing", &ignored)) break;
+        ncclCommDestroy(comm);
     }
+    pthread_t thread;
+    struct timespec limit = {time(NULL) + ABORT_SECONDS, 0};
+    if (n_links > 0 && pthread_create(&thread, NULL, abort_links, NULL) == 0)
+        pthread_timedjoin_np(thread, NULL, &limit);
 }
 
 static bool join_world(const char id[NCCL_ID_BYTES], Error *err) {
@@ -115,7 +129,7 @@ static bool join_world(const char id[NCCL_ID_BYTES], Error *err) {
     links[0] = (Link){{world.ranks, 1}, NULL};
     n_links = 1;
     ncclResult_t result = ncclCommInitRankConfig(&links[0].comm, world.ranks, unique, world.rank, &config);
-    return settle(accepted(result) ? ncclInProgress : result, links[0].comm, "connecting the ranks", err);
+    return settle(result, links[0].comm, "connecting the ranks", err);
 }
 
 /* The new communicator inherits "do not block". It is the parent that says when the split is done. */
@@ -127,7 +141,7 @@ static bool join_group(Group group, Error *err) {
     *link = (Link){group, NULL};
     int colour = group_rank(group, world.rank, 0), place = group_index(group, world.rank);
     ncclResult_t result = ncclCommSplit(links[0].comm, colour, place, &link->comm, NULL);
-    if (!settle(accepted(result) ? ncclInProgress : result, links[0].comm, what, err)) return false;
+    if (!settle(result, links[0].comm, what, err)) return false;
     while (!__atomic_load_n(&link->comm, __ATOMIC_ACQUIRE))
         if (!pause_within_deadline(what, err)) return false;
     return settle(ncclInProgress, link->comm, what, err);

@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <nccl.h>
+#include <unistd.h>
 #include <vector>
 #if WITH_MPI
 #include <mpi.h>
@@ -258,6 +259,7 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
     static auto &orphans = *new std::vector<std::function<bool()>>; /* MPI may still write to their messages */
+    while (comm->error) pause();                                    /* it waits for the other ranks to abort too */
     orphans.push_back(std::move(comm->in_progress));
     *comm->aborted = true;
     delete comm;
