@@ -10,6 +10,12 @@ $(TEST_SOURCES:%.c=$(BUILD)/%): $(BUILD)/%: $(BUILD)/objects/%.o $$(call helpers
 	@mkdir -p $(@D)
 	@$(CC) $(ALL_CFLAGS) $(LDFLAGS) $^ $(LIBRARY_LIBS) -lcmocka -o $@
 
-.PHONY: test
+.PHONY: test sanitize
 test: all $(TEST_PROGRAMS)
 	@LOCKSTEP_BUILD=$(abspath $(BUILD)) tests/run $(TEST_PROGRAMS)
+
+# make sanitize: the tests again under ASan and UBSan, but for those that start hundreds of jobs or time them out.
+SANITIZED_TESTS = $(filter-out %/test_kills %/test_campaign %/test_network %/test_watchdog %/test_install, \
+                    $(TEST_SOURCES:%.c=$(BUILD)/sanitized/%))
+sanitize:
+	@$(MAKE) --no-print-directory SANITIZE=1 CUDA=0 BUILD=$(BUILD)/sanitized TEST_PROGRAMS='$(SANITIZED_TESTS)' test
