@@ -28,7 +28,7 @@ static int64_t copy_word(const char *text, int64_t size, bool is_record, Text *o
     const char *const words[][2] = {
         {"True", "true"}, {"False", "false"}, {"None", "null"}, {"NaN", is_record ? "null" : "\"NaN\""}};
     int64_t length = 0, digits = 0;
-    for (; length < size && (isalnum((uint8_t)text[length]) || memchr("+-.", text[length], 3)); length++)
+    for (; length < size && (isalnum((uint8_t)text[length]) || (text[length] && strchr("+-.", text[length]))); length++)
         digits += isdigit((uint8_t)text[length]) != 0;
     for (int i = 0; i < COUNT_OF(words); i++)
         if (length == (int64_t)strlen(words[i][0]) && memcmp(text, words[i][0], length) == 0)

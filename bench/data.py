@@ -19,7 +19,7 @@ import PIL
 from PIL import Image
 
 TILE = 448
-WORDS = "what which is there the a of in left right lung heart image shown visible abnormal mass yes no 12 7".split()
+WORDS = "what which is there the a of in left right lung heart image shown visible abnormal mass yes no 12 7"
 
 
 def cost(command: list[str], stdin: Path = Path(os.devnull)) -> tuple[float, float]:
@@ -33,10 +33,10 @@ def cost(command: list[str], stdin: Path = Path(os.devnull)) -> tuple[float, flo
 
 
 def write_records(path: Path, count: int, image_of: Callable[[int], object], words: Callable[[], int]) -> None:
-    rng = random.Random(0)
+    rng, choices = random.Random(0), WORDS.split()
     with path.open("w") as file:
         for number in range(count):
-            question, answer = (" ".join(rng.choices(WORDS, k=words())) for _ in range(2))
+            question, answer = (" ".join(rng.choices(choices, k=words())) for _ in range(2))
             turns = [{"from": "human", "value": question + "?"}, {"from": "gpt", "value": answer + "."}]
             print(json.dumps({"id": number, "image": image_of(number), "conversations": turns}, default=str), file=file)
 
@@ -118,7 +118,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         records = Path(scratch) / "records.jsonl"
         command = [program, "data", "--model_name_or_path", given.model, "--dataset", str(records)]
-        command += "--use_packed_ds --dynamic_image_size --use_thumbnail --dataloader_num_workers 1".split()
+        command += ["--use_packed_ds", "--dynamic_image_size", "--use_thumbnail", "--dataloader_num_workers", "1"]
         bench_packing(command, records, pictures)
         bench_index(command, records, pictures, given.records)
         bench_tokenizer(program, given.model, Path(scratch))

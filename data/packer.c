@@ -116,8 +116,10 @@ static Try next_pack(Stock *s) {
     for (int64_t taken = best.used.samples; taken < DRAWS_A_PACK && (s->prices || best.worth < FULL_PACK);) {
         Try try = try_pack(s, true);
         taken += try.used.samples + 1;
-        free(try.worth > best.worth ? best.classes : try.classes);
-        if (try.worth > best.worth) best = try;
+        if (try.worth > best.worth)
+            free(best.classes), best = try;
+        else
+            free(try.classes);
     }
     return best;
 }

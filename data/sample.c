@@ -68,7 +68,7 @@ static bool suggest_fewer_tiles(Sample *s, const Template *template, Fault *faul
     int64_t most = lower_tiles(s, template), images = s->record.visuals[VISUAL_IMAGE].count;
     if (fits_whole(s, template->options))
         error_set(&fault->why, "%s, or %s %lld", fault->why.text, images ? "--max_dynamic_patch" : "--max_num_frame",
-                  (long long)(most * max64(images, 1)));
+                  (long long)most * max64(images, 1));
     return false;
 }
 
