@@ -99,7 +99,6 @@ const Flag FLAGS[] = {
     {OWN(zero_stage, INTEGER, JOB), "3", "[0, 3]", "shard optimiser state (1), gradients too (2), weights too (3)"},
     {OWN(deepspeed, PATH, LOCAL), NULL, NULL, "a ZeRO file, or zero0 to zero3, zero2_offload, zero3_offload"},
     {OWN(expert_parallel_size, INTEGER, JOB), "1", "[1, 65536]", "ranks that divide each layer's experts"},
-    {OWN(offload, CHOICE, JOB), "none", "none optimizer all", "state kept in host memory"},
     {OWN(recompute_layers, INTEGER, JOB), "-1", "[-1, 1024]", "the lowest so many of each tower; -1: from memory"},
     {OWN(grad_checkpoint, SWITCH, LOCAL), NULL, NULL, "recompute every layer, or none"},
     {OWN(gradient_checkpointing, SWITCH, LOCAL), NULL, NULL, "the same; either flag turns it on"},
@@ -108,6 +107,9 @@ const Flag FLAGS[] = {
     {OWN(ranks_per_node, INTEGER, JOB), "0", "[0, 65536]", "0: from the hosts' names"},
     {OWN(chunk_rows, INTEGER, JOB), "0", "[0, 1e6]", "rows at a time in vision layers and experts; 0: for the device"},
     {OWN(experts_by_cublas, SWITCH, JOB), "False", NULL, "one cuBLASLt product for each expert, for large experts"},
+
+    SECTION("Offloading", TRAINING " replay"),
+    {OWN(offload, CHOICE, JOB), "none", "none optimizer all", "state kept in host memory"},
 
     SECTION("Checkpoints, evaluation and logs", TRAINING),
     {OWN(overwrite_output_dir, SWITCH, JOB), "False", NULL, "start afresh, and move older checkpoints aside"},
