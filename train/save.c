@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/progress.h"
+#include "dist/verify.h"
 #include "model/adapter.h"
 
 static const int64_t FILE_ELEMENTS = (int64_t)1 << 30; /* 2 GiB of bf16. More files mean more ranks writing at once. */
@@ -109,6 +110,8 @@ void save_shards(Job *job, const FileSet *set, double scale) {
     for (int i = 0; i < set->count; i++)
         files[i] = (PlannedFile){set->files[i].buffers, set->files[i].n_buffers, set->files[i].field};
     Plan plan = plan_save(job->memory.engine->outline, &job->settings.plan, files, set->count);
+    Error err;
+    if (!plan_verify(&plan, job->world.ranks, &err)) watchdog_fail(&err);
     Writer writer = {set, scale, .expected = file_set_bytes(set) / min64(set->count, job->world.ranks)};
     execute(&plan, &(Run){job->world, job->memory.engine, .context = &writer, .write = write_collected});
     progress_show("Saving", 1, 1);
