@@ -130,7 +130,7 @@ static const char *counts_of(int ranks, int steps, const char *flags) {
 
 static long count_in(const char *counts, const char *what) {
     const char *line = strstr(counts, "gpu 0:"), *at = line ? strstr(line, string(" %s=", what)) : NULL;
-    assert_non_null(at);
+    if (!at) fail_msg("no count of %s in: %s", what, counts);
     return atol(strchr(at, '=') + 1);
 }
 

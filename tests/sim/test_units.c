@@ -122,7 +122,7 @@ static void assert_units_agree(const char *folder) {
     Options o;
     ModelFiles files;
     Error err;
-    char *flags[] = {FIXTURE "/flags.json", "--model_name_or_path", (char *)folder, "--bf16", "True"};
+    char *flags[] = {(FIXTURE "/flags.json"), "--model_name_or_path", (char *)folder, "--bf16", "True"};
     assert_ok(options_parse(&o, "train", COUNT_OF(flags), flags, &err) && options_for_ranks(&o, 1, &err) &&
                   model_files_open(&files, &o, WITH_WEIGHTS | FOR_TRAINING, &err),
               err);
