@@ -134,7 +134,5 @@ const char *built(const char *name) {
 
 const char *lockstep(int ranks) {
     if (ranks == 1) return built("lockstep");
-    /* Open MPI leaks, and from libraries that it has unloaded, so leaks are looked for on one rank only. */
-    return string("env ASAN_OPTIONS=detect_leaks=0 mpirun --quiet --oversubscribe --bind-to none -np %d %s", ranks,
-                  built("lockstep"));
+    return string("mpirun --quiet --oversubscribe --bind-to none -np %d %s", ranks, built("lockstep"));
 }
