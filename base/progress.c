@@ -71,11 +71,24 @@ Label progress_oldest_load(void) {
     return place;
 }
 
+/* The nearest ancestor whose descriptor leads elsewhere than ours: the launcher, past any wrapper script. */
+static Label launchers_descriptor(int descriptor) {
+    struct stat ours = {0}, theirs;
+    fstat(descriptor, &ours);
+    for (long process = getppid();;) {
+        Label path = label("/proc/%ld/fd/%d", process, descriptor), line = {""};
+        if (stat(path.text, &theirs) != 0 || theirs.st_dev != ours.st_dev || theirs.st_ino != ours.st_ino) return path;
+        FILE *file = fopen(label("/proc/%ld/stat", process).text, "re"); /* "pid (name) state parent ..." */
+        const char *name_end = file && fgets(line.text, sizeof line.text, file) ? strrchr(line.text, ')') : NULL;
+        process = name_end ? strtol(name_end + 3, NULL, 10) : 0;
+        if (file) fclose(file);
+    }
+}
+
+/* A launcher relays its ranks' output through pipes and terminals of its own, so there its output is what counts. */
 int terminal_columns(int descriptor) {
-    /* A launcher relays its ranks' output through pipes and terminals of its own, so there its output is what counts.
-     */
     bool launched = getenv("OMPI_COMM_WORLD_RANK") || getenv("PMI_RANK") || getenv("PMIX_RANK");
-    Label path = label("/proc/%d/fd/%d", (int)getppid(), descriptor);
+    Label path = launchers_descriptor(descriptor);
     struct stat status;
     if (launched && (stat(path.text, &status) != 0 || !S_ISCHR(status.st_mode))) return 0;
     int terminal = launched ? open(path.text, O_WRONLY | O_NOCTTY | O_NONBLOCK | O_CLOEXEC) : descriptor;
