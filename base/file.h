@@ -9,7 +9,7 @@
 typedef struct {
     char *path; /* NULL when closed */
     int descriptor;
-    int64_t size; /* when opened */
+    int64_t size; /* when opened, plus what was appended */
 } File;
 
 /* Opens a regular file for reading. A pipe or a device is refused, since reading it may never end. */
@@ -17,10 +17,9 @@ bool file_open(File *file, const char *path, Error *err);
 bool file_create(File *file, const char *path, Error *err); /* empties an existing file */
 bool file_read_at(const File *file, void *bytes, int64_t size, int64_t offset, Error *err); /* all of it, or fails */
 bool file_write_at(const File *file, const void *bytes, int64_t size, int64_t offset, Error *err);
-/* For logs: opens or creates a file, and cuts it to `kept` bytes unless that is negative. file_append adds to its size.
- */
+/* For logs: opens or creates a file, and cuts it to `kept` bytes unless that is negative. */
 bool file_continue(File *file, const char *path, int64_t kept, Error *err);
-bool file_append(File *file, const void *bytes, int64_t size, Error *err);
+bool file_append(File *file, const void *bytes, int64_t size, Error *err); /* at file->size, which grows */
 bool file_sync(const File *file, Error *err);
 void file_close(File *file); /* does nothing to a closed file */
 

@@ -21,7 +21,7 @@ Label progress_oldest_load(void);
 /* The width of the terminal that standard output (1) or error (2) ends up on, or 0 if it is a file or a pipe. */
 int terminal_columns(int descriptor);
 
-/* Shows "what: done of total" on standard error for work that has lasted a second: redrawn in place on a terminal,
+/* Shows "what: 40%" on standard error for work that has lasted a second: redrawn in place on a terminal,
  * a line every 30 s elsewhere. done == total ends it. Silent until progress_enable_display() was called. */
 void progress_show(const char *what, int64_t done, int64_t total);
 void progress_enable_display(void);

@@ -51,9 +51,9 @@ uint64_t tokenizer_hash(const Tokenizer *tokenizer);                       /* of
 
 typedef struct Dataset Dataset;
 
-/* Several processes can index together. Each passes its number, and `exchange` must return every part's bytes, in order
- * of part, in `all` (parts of them, which the callee frees). It is called equally often in every part, even after a
- * failure in one; the failure then becomes that of all, with the same message. */
+/* Several processes can index together. Each passes its number, and `exchange` must append part i's bytes to all[i].
+ * It is called equally often in every part, even after a failure in one; the failure then becomes that of all, with
+ * the same message. */
 typedef struct {
     int part, parts;
     void (*exchange)(void *context, const Text *mine, Text *all);

@@ -1,5 +1,4 @@
-/* Opening a dataset. Every part scans the files, measures its share of the chunks, and hears the rest in one exchange.
- */
+/* Opening a dataset. Every part scans the files, measures its share of the chunks, and hears the rest at once. */
 #include "data/dataset.h"
 
 #include <math.h>
@@ -150,8 +149,8 @@ static bool list_samples(Dataset *d, Error *err) {
     int shown = max64(0, bad->summary.size - 1); /* without the last newline */
     if (bad->count > bad->allowed)
         return fail(err,
-                    "%lld of %lld records are bad, and --max_bad_samples allows %lld; mend them, or raise it to skip "
-                    "them\n%.*s",
+                    "%lld of %lld records are bad, and --max_bad_samples allows %lld; "
+                    "mend them, or raise it to skip them\n%.*s",
                     (long long)bad->count, (long long)d->records.count, (long long)bad->allowed, shown,
                     bad->summary.data);
     for (int i = 0; i < d->sources.count; i++)

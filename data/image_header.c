@@ -1,5 +1,4 @@
-/* A picture's format, size and EXIF orientation, from a few small reads. The format comes from content, never a name.
- */
+/* A picture's format, size and EXIF orientation, from a few small reads. Its content decides, never its name. */
 #include "base/number.h"
 #include "data/codecs.h"
 

@@ -149,7 +149,7 @@ static Lists pack_all(Stock *s, int64_t thinning) {
     return packs;
 }
 
-/* How many packs the items from `first` to before `end` would fill, by the scarcer resource. */
+/* How many full packs those from `first` to before `end` amount to, by the scarcer resource. */
 static double volume(const Stock *s, const Lists *packs, int64_t first, int64_t end) {
     double rows = 0, tiles = 0;
     for (int64_t i = packs->starts[first]; i < packs->starts[end]; i++)

@@ -249,6 +249,16 @@ static void add_system_text(Record *record, const json_t *system) {
     record->turns[0] = turn;
 }
 
+static const char BEFORE_TOOLS[] = "# Tools\n\n"
+                                   "You may call one or more functions to assist with the user query.\n\n"
+                                   "You are provided with function signatures within <tools></tools> XML tags:\n"
+                                   "<tools>\n";
+static const char AFTER_TOOLS[] =
+    "</tools>\n\n"
+    "For each function call, return a json object with function name and arguments "
+    "within <tool_call></tool_call> XML tags:\n"
+    "<tool_call>\n{\"name\": <function-name>, \"arguments\": <args-json-object>}\n</tool_call>";
+
 static bool read_tools(Reader *r, json_t *given) {
     if (is_empty(given)) return true;
     json_t *tools = unquoted(given, r->err), *tool;
@@ -256,17 +266,12 @@ static bool read_tools(Reader *r, json_t *given) {
     Text *text = &r->record->tools;
     for (size_t i = 0; (tool = json_array_get(tools, i)); i++) {
         bool wrapped = json_member(tool, "function");
-        append(text, i > 0 ? ""
-                           : "# Tools\n\nYou may call one or more functions to assist with the user query.\n\nYou are "
-                             "provided with function signatures within <tools></tools> XML tags:\n<tools>\n");
+        if (i == 0) append(text, BEFORE_TOOLS);
         append(text, wrapped ? "" : "{\"type\": \"function\", \"function\": ");
         append_value(text, tool);
         append(text, wrapped ? "\n" : "}\n");
     }
-    if (text->size)
-        append(text, "</tools>\n\nFor each function call, return a json object with function name and arguments within "
-                     "<tool_call></tool_call> XML tags:\n<tool_call>\n{\"name\": <function-name>, \"arguments\": "
-                     "<args-json-object>}\n</tool_call>");
+    if (text->size) append(text, AFTER_TOOLS);
     json_decref(tools);
     return true;
 }

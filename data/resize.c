@@ -1,6 +1,5 @@
 /* Pillow's resampling: a horizontal pass rounded to 8 bits, then a vertical one, with weights of 22 fractional bits.
- * Both run one loop, a weighted sum of lines of bytes. For the horizontal pass, bands of rows are turned on their side.
- */
+ * Both run one loop, a weighted sum of lines of bytes. The horizontal pass turns bands of rows on their side. */
 #include <math.h>
 #include <stdlib.h>
 

@@ -17,9 +17,9 @@ static bool open_visuals(Sample *s, const Template *template, const Source *sour
     int images = s->record.visuals[VISUAL_IMAGE].count, count = images + s->record.visuals[VISUAL_VIDEO].count;
     s->visuals = NEW(Visual, count);
     if (count > 0 && !template_takes_images(template))
-        return blame(
-            fault, CAUSE_NO_VISION,
-            "it has an image, but the model has no vision part, or its tokenizer no <img>, </img> and <IMG_CONTEXT>");
+        return blame(fault, CAUSE_NO_VISION,
+                     "it has an image, but the model has no vision part, "
+                     "or its tokenizer no <img>, </img> and <IMG_CONTEXT>");
     for (int i = 0; i < count; i++) {
         Visual *v = &s->visuals[s->n_visuals++];
         *v = (Visual){template->options, source, .kind = i < images ? VISUAL_IMAGE : VISUAL_VIDEO};

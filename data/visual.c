@@ -110,8 +110,8 @@ static bool open_video(Visual *v, Dependencies *dependencies, Fault *fault) {
         return read_frames(v, v->path, count_frame, &v->n_frames, fault);
     bool quotable = v->path && !strchr(v->path, '\'');
     return blame(fault, CAUSE_VIDEO_FILE,
-                 "a video must be a folder of frames or a GIF; run: mkdir FRAMES && ffmpeg -i '%s' -vf fps=2 -q:v 2 "
-                 "FRAMES/frame_%%d.jpg",
+                 "a video must be a folder of frames or a GIF; "
+                 "run: mkdir FRAMES && ffmpeg -i '%s' -vf fps=2 -q:v 2 FRAMES/frame_%%d.jpg",
                  escaped(quotable ? v->path : "VIDEO").text);
 }
 

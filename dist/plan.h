@@ -58,8 +58,7 @@ typedef struct {
     int n_ops, n_regions;
 } Plan;
 
-/* Forward and backward for all of a step's packs, then the vote. With an outline that has no backward, an evaluation.
- */
+/* Forward and backward for all of a step's packs, then the vote. An outline with no backward gives an evaluation. */
 Plan plan_step(const Outline *outline, const PlanOptions *options);
 /* The update that the vote has decided. With offloading a step's plan also holds each buffer's update, just before its
  * first use, where it overlaps compute; this plan then need run only before the weights are saved or evaluated. */

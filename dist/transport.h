@@ -27,8 +27,7 @@ static inline int group_rank(Group group, int rank, int index) {
 typedef struct {
     /* `parts` is (group.size, bytes). This rank's part is in place; the others are filled. */
     bool (*all_gather)(void *parts, int64_t bytes, Group group, Stream *stream, Error *err);
-    /* Member i gets the `bytes` at sent + i * sent_stride. `received` is (group.size, bytes), this rank's own included.
-     */
+    /* Member i gets the `bytes` at sent + i * sent_stride. `received` is (group.size, bytes), own part included. */
     bool (*all_to_all)(const void *sent, int64_t sent_stride, void *received, int64_t bytes, Group group,
                        Stream *stream, Error *err);
     bool (*healthy)(Error *err); /* never blocks; false once a queued call has failed */

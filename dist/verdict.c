@@ -37,8 +37,7 @@ static bool same_operation(const Place *a, const Place *b) {
     return a->serial == b->serial && !strcmp(a->kind, b->kind) && !strcmp(a->unit, b->unit);
 }
 
-/* When every rank waits, every rank has entered the oldest unfinished collective, unless they disagree on what it is.
- */
+/* When all ranks wait, all have entered the oldest unfinished collective, unless they disagree on what it is. */
 static Cause why_all_wait(const Status *seen, int count) {
     const Place *oldest = oldest_wait((Verdict){0}, seen, count);
     for (const Status *s = seen; s < seen + count; s++)

@@ -8,7 +8,7 @@
 /* Optional, before the start. If MPI's own start-up hangs, the ranks find out in this folder who is missing. */
 void watchdog_sign_in_at(const char *output_folder);
 /* Joins the other ranks under a deadline, takes the roll call, and starts watching. If a rank is absent it says which
- * and exits 3. `fault` is the --fault flag, or NULL; false means that it cannot be understood. */
+ * and exits 3. `fault` is the --fault flag, or NULL. Fails if that flag is bad, or the launcher is unfit. */
 bool watchdog_start(World *world, double stall_seconds, const char *fault, Error *err);
 /* Every rank calls this last, with the exit status that they have agreed on, and gets it back. */
 int watchdog_finish(int status);

@@ -21,7 +21,6 @@ enum { MOST_MESSAGES = 64, MOST_TAGS = 32767, MOST_POSTED_BYTES = 4000 };
 /* Moves all the messages at once, and ticks as they advance. Those between two ranks pair up by tag, then in order. */
 bool wire_move(const Message *messages, int count, int tag, Error *err);
 
-/* The watchdog's side channel, for one thread. Neither call waits for the peer, and a failure is only a lost message.
- */
+/* The watchdog's side channel, for one thread. Neither call waits for the peer; a failure only loses a message. */
 void wire_post(int peer, const void *bytes, int size);
 bool wire_poll(void *bytes, int capacity);

@@ -6,7 +6,6 @@
  * would change the mathematics is refused by name. Returns the file's object. */
 json_t *adapter_config_read(const char *folder, Lora *lora, Error *err);
 
-/* A new object for an adapter that holds these buffers. `started_from` is the config that the run began with, or NULL.
- */
+/* A new object for an adapter that holds these buffers. `started_from` is the run's first config, or NULL. */
 json_t *adapter_config_for_saving(const Parameters *parameters, const int *buffers, int n_buffers,
                                   const json_t *started_from, const char *base_model);

@@ -131,9 +131,8 @@ static void read_experts(Section s, TextConfig *t) {
     }
 }
 
-static const char families[] =
-    "lockstep trains InternVL (internvl_chat, internvl) on a qwen2, qwen3 or qwen3_moe language "
-    "model, and those three alone";
+static const char families[] = "lockstep trains InternVL (internvl_chat, internvl) "
+                               "on a qwen2, qwen3 or qwen3_moe language model, and those three alone";
 
 static void read_text(Section s, TextConfig *t) {
     bool qwen2 = is(s, "model_type", "", "qwen2"), qwen3 = is(s, "model_type", "", "qwen3");
@@ -161,7 +160,7 @@ static void read_text(Section s, TextConfig *t) {
     if (moe) read_experts(s, t);
 }
 
-bool config_parse(Config *config, json_t *json, Error *err) {
+static bool parse(Config *config, json_t *json, Error *err) {
     bool ok = true;
     Section top = {json, "", &ok, err};
     Layout layout = is(top, "model_type", "", "internvl_chat") ? LAYOUT_ORIGINAL
@@ -190,7 +189,7 @@ bool config_read(Config *config, const char *folder, Error *err) {
     Path path = path_join(folder, "config.json");
     json_t *json = json_read_object(path.text, err);
     if (!json) return false;
-    if (config_parse(config, json, err)) return true;
+    if (parse(config, json, err)) return true;
     config_free(config);
     return fail_within(err, "%s", path.text);
 }

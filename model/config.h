@@ -33,8 +33,6 @@ typedef struct {
 
 /* Reads folder/config.json. An unsupported family or setting is refused by name. */
 bool config_read(Config *config, const char *folder, Error *err);
-/* The same from a parsed object, which it takes over. */
-bool config_parse(Config *config, json_t *json, Error *err);
 void config_free(Config *config);
 
 /* What flags have changed, and a saved config must say. */

@@ -1,5 +1,6 @@
-/* A decoder layer's feed-forward part, dense or with experts: y += Σ over choices of down(weight * SiLU(gate(x)) ⊙
- * up(x)).
+/* A decoder layer's feed-forward part, dense or with experts:
+ *
+ *     y += Σ over choices of down(weight * SiLU(gate(x)) ⊙ up(x))
  *
  * The (row, choice) pairs are sorted by expert once, and go through in windows of that order. A window then holds few
  * experts with many rows each, and its scratch is bounded. The choice's weight is applied before `down`, so that

@@ -1,14 +1,7 @@
 /* Debug mode: finds the first unit and tensor that is not finite, by waiting for each and looking. */
 #include <math.h>
 
-#include "base/progress.h"
 #include "model/pass.h"
-
-/* A failure of the device stays set, and whoever runs the stages reports it. */
-void wait_for_stream(const Model *m) {
-    Error err;
-    for (bool drained = false; m->backend->poll(m->stream, &drained, &err) && !drained;) sleep_seconds(1e-5);
-}
 
 static bool is_finite(const Pass *p, const void *array, int64_t count, Type type) {
     *p->m->inspected = 0;

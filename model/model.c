@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/progress.h"
 #include "model/pass.h"
 
 static bool is_trained(const Parameters *w, Param param) {
@@ -99,6 +100,12 @@ void model_lay_out(Model *m, Arena *device, Arena *pinned) {
 void model_start(Model *m, const Backend *backend, Stream *stream) {
     m->backend = backend, m->stream = stream;
     tables_upload(m);
+}
+
+/* A failure of the device stays set, and whoever runs the stages reports it. */
+void wait_for_stream(const Model *m) {
+    Error err;
+    for (bool drained = false; m->backend->poll(m->stream, &drained, &err) && !drained;) sleep_seconds(1e-5);
 }
 
 void model_run(Model *m, bool training, int stage, int pack, const void *const *weights, float *const *gradients) {

@@ -52,8 +52,7 @@ typedef struct {
     void *gate_up; /* NULL if backward computes it again */
 } DecoderSaved;
 
-/* A pack in flight, on the device. A layer that has no backward runs in place, so neighbours in a stream may be equal.
- */
+/* A pack in flight, on the device. A layer with no backward runs in place, so neighbours in a stream may be equal. */
 typedef struct {
     Input input;
     Output output;
@@ -177,6 +176,9 @@ static inline bool has_dropout(const Model *m) {
     return m->options.training && has_adapters(m->parameters) && m->parameters->options.lora.dropout > 0;
 }
 
+/* model.c */
+void wait_for_stream(const Model *m);
+
 /* layers.c */
 const void *weight_of(const Pass *p, Param param); /* NULL for no parameter */
 float *gradient_of(const Pass *p, Param param);    /* NULL also if it is frozen */
@@ -203,7 +205,6 @@ void mlp_backward(const Pass *p, Mlp mlp, Rows rows, void *d_x, void *d_hidden, 
 /* inspect.c. These do nothing outside debug mode. */
 void inspect(const Pass *p, const char *name, const void *array, int64_t count);
 void inspect_buffers(const Pass *p, BufferList buffers, bool gradients);
-void wait_for_stream(const Model *m);
 
 /* pack.c */
 void pack_lay_out(const Model *m, Input *input, Output *output, Arena *arena, bool with_pixels);

@@ -68,8 +68,8 @@ static json_t *read_header(const File *file, int64_t *data_start, Error *err) {
     if (json_is_object(header)) return header;
     json_decref(header);
     error_set(err,
-              "%s has no whole safetensors header of at most %s; download it again (a Git LFS pointer needs `git lfs "
-              "pull`)",
+              "%s has no whole safetensors header of at most %s; "
+              "download it again (a Git LFS pointer needs `git lfs pull`)",
               escaped(file->path).text, human_bytes(SAFETENSORS_HEADER_LIMIT).text);
     return NULL;
 }

@@ -157,9 +157,8 @@ void final_model_save(Job *job, Report *report) {
                &err);
     report_say(report, "Saved the result in %s", job->options->output_dir);
     if (adapts_experts(&job->files.parameters) && !job->options->merge_lora)
-        report_say(
-            report,
-            "It adapts experts, which peft can load only with transformers 4. For version 5, run `lockstep merge`");
+        report_say(report, "It adapts experts, which peft can load only with transformers 4. "
+                           "For version 5, run `lockstep merge`");
     file_set_free(&set);
 }
 

@@ -100,11 +100,11 @@ bool corpus_note_skipped(Corpus *corpus, const Job *job, const Vote *total, Erro
     int64_t count = (int64_t)json_object_size(corpus->late), allowed = 0;
     for (int i = 0; i < datasets_of(corpus, datasets); i++)
         count += dataset_bad_samples(datasets[i])->count, allowed += dataset_bad_samples(datasets[i])->allowed;
-    return count <= allowed || fail(err,
-                                    "%ld bad samples are more than the %ld that --max_bad_samples allows; mend those "
-                                    "in skipped.jsonl, which "
-                                    "`lockstep data --decode` finds in advance, or raise the limit and resume",
-                                    count, allowed);
+    if (count <= allowed) return true;
+    return fail(err,
+                "%ld bad samples are more than the %ld that --max_bad_samples allows; mend those in skipped.jsonl, "
+                "which `lockstep data --decode` finds in advance, or raise the limit and resume",
+                count, allowed);
 }
 
 bool corpus_write_skipped(const Corpus *corpus, const char *folder, Error *err) {

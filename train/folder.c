@@ -104,9 +104,8 @@ static bool check_is_ours(const Folder *folder, const Listing *listing, Error *e
     }
     return !foreign || folder->options->overwrite_output_dir ||
            fail(err,
-                "--output_dir %s holds %s and no run to resume; use an empty folder, or add --overwrite_output_dir "
-                "True, which "
-                "deletes nothing",
+                "--output_dir %s holds %s and no run to resume; use an empty folder, "
+                "or add --overwrite_output_dir True, which deletes nothing",
                 folder->options->output_dir, escaped(foreign).text);
 }
 
@@ -148,9 +147,8 @@ static bool find_candidates(Folder *folder, Error *err) {
     free(steps);
     return !count || same_command || named_step || folder->afresh ||
            fail(err,
-                "--output_dir %s holds the checkpoints of another run; use a new folder, or add --overwrite_output_dir "
-                "True to "
-                "move them aside",
+                "--output_dir %s holds the checkpoints of another run; use a new folder, "
+                "or add --overwrite_output_dir True to move them aside",
                 o->output_dir);
 }
 
@@ -203,9 +201,8 @@ bool folder_begin_run(Folder *folder, const char *resumed_from, int64_t steps_do
                     path_exists(path_join(o->output_dir, "adapter_config.json").text);
     bool ok = same || continues || !finished || folder->afresh ||
               fail(err,
-                   "--output_dir %s holds the result of another run%s%s. Use a new folder, or add "
-                   "--overwrite_output_dir True to "
-                   "move it aside",
+                   "--output_dir %s holds the result of another run%s%s. Use a new folder, "
+                   "or add --overwrite_output_dir True to move it aside",
                    o->output_dir, changes.size ? ": " : "", changes.size ? changes.data : "");
     free(changes.data);
     if (folder->requeued && o->overwrite_output_dir)

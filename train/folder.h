@@ -27,5 +27,5 @@ Path checkpoint_path(const char *folder, int64_t step);
 int64_t *list_checkpoints(const char *folder, int *count);
 bool prune_checkpoints(const char *folder, int64_t kept, Error *err); /* 0 keeps all */
 
-/* Whether `now` has every member of `then`. Appends the differences. */
+/* Whether the members that both have are equal. Appends the differences. */
 bool identity_matches(const json_t *then, const json_t *now, Text *changes);

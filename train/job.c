@@ -40,10 +40,10 @@ static bool check_heads_for_gpu(const Config *config, Error *err) {
     int64_t sizes[] = {config->text.head_dim, config->vision.layers ? config->vision.width / config->vision.heads : 64};
     for (int i = 0; i < COUNT_OF(sizes); i++)
         if (sizes[i] != 64 && sizes[i] != 128)
-            return fail(
-                err,
-                "this model has attention heads of size %ld, and the CUDA kernels take 64 and 128; use --device cpu",
-                sizes[i]);
+            return fail(err,
+                        "this model has attention heads of size %ld, and the CUDA kernels take 64 and 128; "
+                        "use --device cpu",
+                        sizes[i]);
     return true;
 }
 
@@ -105,11 +105,10 @@ bool job_prepare(Job *job, Capacity capacity, Error *err) {
     Settings *s = &job->settings;
     int64_t longest_exact = job->files.config.text.longest_exact;
     if (longest_exact && capacity.longest > longest_exact)
-        return fail(
-            err,
-            "a sample has %ld tokens, and this model's dynamic RoPE scaling, which lockstep lacks, starts past %ld; "
-            "use --max_seq_length %ld",
-            capacity.longest, longest_exact, longest_exact);
+        return fail(err,
+                    "a sample has %ld tokens, and this model's dynamic RoPE scaling, which lockstep lacks, "
+                    "starts past %ld; use --max_seq_length %ld",
+                    capacity.longest, longest_exact, longest_exact);
     watchdog_phase("planning", 0);
     *s = settings_from(o, &job->files, capacity, job->world, job->backend->asynchronous, s->model.training);
     s->model.image_token = tokenizer_added_id(job->tokenizer, "<IMG_CONTEXT>");

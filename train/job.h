@@ -44,7 +44,6 @@ typedef struct {
     Feed feed;
     Vote *votes;  /* by rank */
     Text skipped; /* lines for samples that failed to load in the last pass */
-
 } Job;
 
 /* Compares the ranks' flags and builds, opens the device, and reads the config, the tokenizer and the weights' headers.

@@ -92,9 +92,8 @@ bool model_files_open(ModelFiles *files, Options *o, unsigned use, Error *err) {
     if (o->adapters && !weights_check_adapter(p, &files->source.adapter, err)) return false;
     if (!(use & FOR_TRAINING)) return true;
     if ((o->tuner_is_lora || o->use_llm_lora || o->use_backbone_lora || o->merge_lora) && !has_adapters(p))
-        return fail(
-            err,
-            "no module of this model gets an adapter; check the LoRA flags, --target_modules and the --freeze flags");
+        return fail(err, "no module of this model gets an adapter; "
+                         "check the LoRA flags, --target_modules and the --freeze flags");
     return parameters_count(p, true) > 0 ||
            fail(err, "every part of the model is frozen; set one of the --freeze flags to False");
 }

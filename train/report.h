@@ -1,6 +1,5 @@
-/* What a run shows of itself: the terminal, train.log, metrics.jsonl, evaluations.jsonl, TensorBoard events
- * and trainer_state.json.
- * Rank 0 alone has a Report. Every function takes NULL for it, and then does nothing. */
+/* What a run shows of itself: the terminal, train.log, metrics.jsonl, evaluations.jsonl, TensorBoard events and
+ * trainer_state.json. Rank 0 alone has a Report. Every function takes NULL for it, and then does nothing. */
 #pragma once
 #include "train/options.h"
 

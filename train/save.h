@@ -32,8 +32,7 @@ void file_set_free(FileSet *set);
 void save_shards(Job *job, const FileSet *set, double scale);
 /* The small files that go with the weights: the index, the config and the tokenizer's. */
 bool save_companions(const FileSet *set, Error *err);
-/* Moves a model from where it was written into the folder above. Its config goes last, so it loads whole or not at all.
- */
+/* Moves a written model into the folder above. Its config goes last, so it loads whole or not at all. */
 bool publish_model(const char *written, Error *err);
 bool is_model_file(const char *name);
 

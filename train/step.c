@@ -86,11 +86,10 @@ void step_blame(const Job *job, const Corpus *corpus, const Vote *total, int64_t
     for (int rank = 0; rank < job->world.ranks && all.size < 4000; rank++)
         if (findings[rank].size) text_printf(&all, "%s rank %d, in %s", all.size ? ";" : "", rank, findings[rank].data);
     if (all.size)
-        error_set(
-            verdict,
-            "step %ld: the loss or the gradient is not finite on%s. All ranks skipped the update; `lockstep replay %s "
-            "--step %ld --debug` names the tensor",
-            step, all.data, job->options->output_dir, step);
+        error_set(verdict,
+                  "step %ld: the loss or the gradient is not finite on%s. All ranks skipped the update; "
+                  "`lockstep replay %s --step %ld --debug` names the tensor",
+                  step, all.data, job->options->output_dir, step);
     else
         error_set(verdict, "step %ld: none of its samples could be loaded, so all ranks skipped the update", step);
     texts_free(findings, job->world.ranks);

@@ -75,9 +75,8 @@ static void warn_of_space(const Trainer *t) {
     double needed = (double)count * (double)checkpoint + (double)model;
     if (needed > (double)free_bytes)
         fprintf(stderr,
-                "lockstep: the saves will not fit: %ld checkpoints and the result need %s, and %s has %s free. Make "
-                "room, or lower "
-                "--save_total_limit\n",
+                "lockstep: the saves will not fit: %ld checkpoints and the result need %s, and %s has %s free. "
+                "Make room, or lower --save_total_limit\n",
                 count, human_bytes(needed).text, o->output_dir, human_bytes(free_bytes).text);
 }
 

@@ -1,5 +1,4 @@
-/* `lockstep init` and `lockstep merge`: a model folder written piece by piece, with random weights or a merged adapter.
- */
+/* `lockstep init` and `lockstep merge`: a model written piece by piece, with random weights or a merged adapter. */
 #include <stdio.h>
 
 #include "dist/agree.h"

@@ -5,8 +5,8 @@
 #include "train/commands.h"
 #include "train/job.h"
 
-static const int64_t H100_BYTES = (int64_t)79
-                                  << 30; /* what CUDA offers of the 80 GB part; assumed when no GPU is here */
+/* What CUDA offers of the 80 GB part. It is assumed when no GPU is here. */
+static const int64_t H100_BYTES = (int64_t)79 << 30;
 
 /* The most that the flags allow. `train` lowers it to what the data can need. */
 static Capacity capacity_from_flags(const Options *o) {

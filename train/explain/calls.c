@@ -108,9 +108,8 @@ void calls_conclude_divergence(const Call *calls, int count, bool first_step, Fi
              calls->group[0] ? "" : ", provided that all these lines are from one group");
     calls_describe(calls, count, findings);
     if (buckets)
-        note(&findings->follows,
-             "It looks like a rank with fewer gradient buckets, which has gone on to reduce a single "
-             "number while the others are still on a bucket.");
+        note(&findings->follows, "It looks like a rank with fewer gradient buckets, which has gone on to reduce "
+                                 "a single number while the others are still on a bucket.");
     note(&findings->unknown, "That they first differed at %s: different tensors of one size pair up without a sign.",
          call_name(calls).text);
     note(&findings->unknown, "Why they differ, or that the model is a mixture of experts: these calls name no model, "

@@ -6,8 +6,8 @@
 
 static void explain_fingerprints(const Paste *paste, Findings *findings) {
 #define FINGERPRINT                                                                                                    \
-    "Rank (\\d+) is running collective: CollectiveFingerPrint\\( SequenceNumber=(\\d+),? OpType=(\\w+) (?:, "          \
-    "TensorShape=(\\[[\\d,]*\\]))?"
+    "Rank (\\d+) is running collective: CollectiveFingerPrint\\( SequenceNumber=(\\d+),? OpType=(\\w+) "               \
+    "(?:, TensorShape=(\\[[\\d,]*\\]))?"
     const char *pattern = "Detected mismatch between collectives on ranks\\." FINGERPRINT ".{0,900}? but" FINGERPRINT;
     for (Match m = match(&paste->flat, pattern); match_next(&m);) {
         bool one_operation = !strcmp(match_text(&m, 3).text, match_text(&m, 7).text);
@@ -59,9 +59,8 @@ static void explain_deepspeed(const Paste *paste, Findings *findings) {
     if (!ranks.count) return;
     if (garbage) {
         conclude(findings, 0, ROUTING | MODALITY, "the ranks had probably diverged before DeepSpeed compared them");
-        note(&findings->follows,
-             "Its numbers are too large for modules, which suggests that the check was itself paired "
-             "with some other collective.");
+        note(&findings->follows, "Its numbers are too large for modules, which suggests that the check was "
+                                 "itself paired with some other collective.");
     } else {
         conclude(findings, ROUTING, MODALITY,
                  "the path through the model depends on the rank: under ZeRO-3 they recorded %s",
@@ -78,8 +77,8 @@ static void explain_deepspeed(const Paste *paste, Findings *findings) {
 static void explain_lost_rank(const Paste *paste, const Calls *timeouts, Findings *findings) {
     const char *raised =
         "\\[rank(\\d+)\\]: \\ * (?! .* (?: NCCL | Dist\\w+Error | disagreement | mismatch\\ between | [Cc]onnection"
-        " | [Tt]imed\\ out | SignalException | Broken\\ ?[Pp]ipe | Detected\\b | RuntimeError:\\ *$ ) ) ( [\\w.]+ "
-        "(?:Error|Exception) : .* )";
+        " | [Tt]imed\\ out | SignalException | Broken\\ ?[Pp]ipe | Detected\\b | RuntimeError:\\ *$ ) ) "
+        "( [\\w.]+ (?:Error|Exception) : .* )";
     RankSet waited = {0}, failed = {0};
     for (int i = 0; i < timeouts->count; i++) ranks_add(&waited, timeouts->items[i].rank);
     for (Match m = match(&paste->lines, raised); match_next(&m);) {
@@ -115,8 +114,8 @@ static void explain_network(const Paste *paste, Findings *findings) {
 
 /* `key` tells communicators apart: the commId, or the colour of a split one. */
 #define INIT                                                                                                           \
-    "comm 0x[0-9a-f]+ rank (\\d+) nranks (\\d+) cudaDev \\w+? (?: commId (0x[0-9a-f]+) | parent \\w*? color (-?\\d+) " \
-    "key \\w+ )? - Init (START|COMPLETE)"
+    "comm 0x[0-9a-f]+ rank (\\d+) nranks (\\d+) cudaDev \\w+? "                                                        \
+    "(?: commId (0x[0-9a-f]+) | parent \\w*? color (-?\\d+) key \\w+ )? - Init (START|COMPLETE)"
 
 typedef struct {
     Label key;
@@ -166,9 +165,9 @@ static void explain_ras(const Paste *paste, Findings *findings) {
         note(&findings->unknown, "That the job is stuck, or why: counts differ in a healthy job too. Ask for a second "
                                  "report, and see whether they have moved.");
     }
-    for (Match m = match(&paste->lines, "(?: \\d+ \\s+ ranks \\s+ have | Rank \\s+ \\d+ \\s+ has ) \\s+ launched \\s+ "
-                                        "up \\s+ to \\s+ operation \\s+ \\d+");
-         match_next(&m);)
+    const char *launched = "(?: \\d+ \\s+ ranks \\s+ have | Rank \\s+ \\d+ \\s+ has ) \\s+ "
+                           "launched \\s+ up \\s+ to \\s+ operation \\s+ \\d+";
+    for (Match m = match(&paste->lines, launched); match_next(&m);)
         note(&findings->follows, "%s.", match_text(&m, 0).text);
 }
 
@@ -201,9 +200,8 @@ static void explain_loader(const Paste *paste, Findings *findings) {
              ranks.count ? ranks_named(&ranks).text : "A process",
              on_workers ? " on workers that returned nothing," : "");
     if (!match_count(&paste->flat, "WorkNCCL")) note(&findings->follows, "No collective appears.");
-    note(&findings->unknown,
-         "That a fork deadlocked, rather than a read blocking or a sample being very slow, or which "
-         "sample it is. The workers' stacks are needed (py-spy dump).");
+    note(&findings->unknown, "That a fork deadlocked, rather than a read blocking or a sample being very slow, "
+                             "or which sample it is. The workers' stacks are needed (py-spy dump).");
 }
 
 static void explain_cut_image(const Paste *paste, Findings *findings) {

@@ -59,9 +59,8 @@ static void replace(Text *text, const char *pattern, const char *by) {
 /* What launchers and log collectors put before a line: Ray's actor, a process id, a time, a host or srun's task. */
 static const char *const prefixes =
     "^ (?: \\ * (?: \\( [^()\\n]* pid=\\d+ [^()\\n]* \\) | \\[\\d+(?:,\\d+)?\\] (?:<std(?:out|err)>:)? (?!\\ NCCL)"
-    "    | \\[? (?:\\d{4}[-/]\\d\\d[-/]\\d\\d[T\\ ])? \\d\\d:\\d\\d:\\d\\d (?:[.,]\\d+)? (?:Z|[-+]\\d\\d:?\\d\\d)?+ "
-    "\\]?"
-    "      (?!\\ Process) (?=\\ )"
+    "    | \\[? (?:\\d{4}[-/]\\d\\d[-/]\\d\\d[T\\ ])? \\d\\d:\\d\\d:\\d\\d (?:[.,]\\d+)? "
+    "      (?:Z|[-+]\\d\\d:?\\d\\d)?+ \\]? (?!\\ Process) (?=\\ )"
     "    | (?!rank\\d) (?=[\\w.-]*\\d) [\\w.-]+ : (?=\\ ) | \\[default\\d+\\]: ) ){1,6}";
 
 static int64_t steps_finished(const Text *flat) {

@@ -9,10 +9,9 @@
 #define PREFIX "(?: \\[rank(\\d+)\\]: )? (?: \\[ [EWI] (?: \\d{3,4} (\\d\\d:\\d\\d:\\d\\d) )? [^]]{0,80} \\] )?"
 #define TAG "(?: \\[PG (?:ID \\d+ PG GUID)? (\\w+?) (?:\\([^)]*\\))? Rank(\\d+) \\] )"
 #define TIMEOUT                                                                                                        \
-    PREFIX TAG "? (?: (?:\\[Rank\\d+\\])? \\w+ terminated with exception: )? \\[Rank(\\d+)\\] Watchdog caught "        \
-               "collective operation timeout:"                                                                         \
-               "WorkNCCL\\( SeqNum=(\\d+), OpType=(\\w+), (?: NumelIn=(\\d+), NumelOut=(\\d+), )? (?: "                \
-               "Timeout\\(ms\\)=(\\d+) )?"
+    PREFIX TAG "? (?: (?:\\[Rank\\d+\\])? \\w+ terminated with exception: )? "                                         \
+               "\\[Rank(\\d+)\\] Watchdog caught collective operation timeout: WorkNCCL\\( SeqNum=(\\d+), "            \
+               "OpType=(\\w+), (?: NumelIn=(\\d+), NumelOut=(\\d+), )? (?: Timeout\\(ms\\)=(\\d+) )?"
 #define PROGRESS PREFIX TAG "[^[]{0,80}? (?: work: | work sequence id: ) (\\d+) (?: , | PG status: ) last enqueued"
 #define DUMP_SIGNAL                                                                                                    \
     PREFIX TAG                                                                                                         \
@@ -102,11 +101,10 @@ static int64_t seconds_of_day(Label time) {
 
 /* Notes a save that began after the last sign of training and is not seen to end, unless its rank has timed out too. */
 static bool explain_save(const Paste *paste, const RankSet *waiting, Findings *findings) {
-    const char *pattern =
-        "(?i) ^ (?= (?: .* \\b (\\d\\d:\\d\\d:\\d\\d) )? ) (?= (?: .*? \\brank [\\ =:_]? (\\d+) )? ) (?: .* ( 'loss' | "
-        "\\bloss[=:] | \\bsaved\\b"
-        " | (?:finished|done) \\ (?:saving|writing) | (?:checkpoint|save) \\ (?:complete|done|finished) )"
-        " | .* \\b (?:saving|writing) \\b .* (?:check|point|ckpt|model|state) ) .*";
+    const char *pattern = "(?i) ^ (?= (?: .* \\b (\\d\\d:\\d\\d:\\d\\d) )? ) (?= (?: .*? \\brank [\\ =:_]? (\\d+) )? ) "
+                          "(?: .* ( 'loss' | \\bloss[=:] | \\bsaved\\b | (?:finished|done) \\ (?:saving|writing)"
+                          "       | (?:checkpoint|save) \\ (?:complete|done|finished) )"
+                          " | .* \\b (?:saving|writing) \\b .* (?:check|point|ckpt|model|state) ) .*";
     int64_t rank = -1, began = -1, timed_out = -1;
     bool saving = false;
     for (Match m = match(&paste->lines, pattern); match_next(&m);)
@@ -146,8 +144,8 @@ void explain_agreeing_timeouts(const Paste *paste, const Calls *calls, Findings 
                  "%sonly one rank's timeout is shown, at collective %s",
                  findings->verdict.size ? "" : "no culprit can be named: ", call_name(first).text);
         note(&findings->unknown,
-             "That the ranks disagreed, or that rank %d is at fault: the rank that reports may only "
-             "have waited. The other ranks' lines are needed.",
+             "That the ranks disagreed, or that rank %d is at fault: the rank that reports may only have waited. "
+             "The other ranks' lines are needed.",
              first->rank);
     } else if (!one_place) {
         conclude(findings, best, ROUTING | MODALITY | SIZES | absences,

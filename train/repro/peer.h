@@ -20,6 +20,5 @@ void peer_step(PeerRanks *peer, int64_t step);
 
 /* As PyTorch's watchdog prints it, with the tensor's name added. */
 Label peer_describe(const PeerRanks *peer, const Op *op);
-/* Under ZeRO-3, for views that pair up by shape: how far the step's gradient is from the right one, as a share of it.
- */
+/* Under ZeRO-3, for views that pair up by shape: the error of the step's gradient, as a share of the right one. */
 double peer_gradient_error(PeerRanks *peer, int64_t step);
