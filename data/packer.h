@@ -1,4 +1,4 @@
-/* Bin packing of samples by size, and dealing by cost. Pure arithmetic: no dataset, no file. */
+/* Bin packing of samples by size. Pure arithmetic: no dataset, no file. */
 #pragma once
 #include <stdbool.h>
 
@@ -22,14 +22,3 @@ void lists_free(Lists *lists);
 /* A list of classes for each pack, within the limit's rows, tiles and samples. The classes are sorted by tiles and
  * then by rows, and each fits a pack alone. `thorough` spends more time on a packing that comes out loose. */
 Lists pack_classes(const SizeClass *classes, int32_t n_classes, Capacity limit, bool thorough, uint64_t key);
-
-typedef struct {
-    int64_t id;
-    double size, cost;
-} Card;
-
-/* Deals rounds * hands cards, reordering them so that hand h holds cards[r * hands + h] for each round r. Each round
- * takes the largest sizes left, and gives the largest to the hand of least cost. */
-void deal(Card *cards, int64_t rounds, int64_t hands);
-/* Swaps dealt cards while that narrows the gap between two hands. Returns the highest hand's cost over the mean. */
-double even_out(Card *cards, int64_t rounds, int64_t hands);

@@ -8,6 +8,7 @@
 #include "base/number.h"
 #include "base/progress.h"
 #include "base/random.h"
+#include "data/deal.h"
 
 enum { DRAW_PACKING, DRAW_PACK_ORDER, DRAW_MEMBERS }; /* within an epoch's key */
 

@@ -4,6 +4,7 @@
 #include "base/memory.h"
 #include "base/number.h"
 #include "base/random.h"
+#include "data/deal.h"
 #include "data/schedule.h"
 #include "tests/data/fixtures.h"
 
