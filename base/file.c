@@ -35,10 +35,9 @@ static bool outcome(bool ok, const char *operation, const char *path, Error *err
     int cause = errno;
     progress_tick();
     if (ok) return true;
-    Text shown = {0};
-    text_append_escaped(&shown, path, strlen(path));
-    error_set(err, "cannot %s %s: %s%s", operation, shown.data, strerror(cause), remedy(cause));
-    free(shown.data);
+    char *shown = escaped_copy(path);
+    error_set(err, "cannot %s %s: %s%s", operation, shown, strerror(cause), remedy(cause));
+    free(shown);
     return false;
 }
 
@@ -58,13 +57,15 @@ bool file_open(File *file, const char *path, Error *err) {
     return fail(err, "%s is a folder, a pipe or a device; give a regular file", escaped(path).text);
 }
 
-bool file_create(File *file, const char *path, Error *err) {
+static bool open_for_writing(File *file, const char *path, int flags, Error *err) {
     *file = (File){0};
-    int flags = O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC;
+    flags |= O_WRONLY | O_CREAT | O_CLOEXEC;
     if (!CHANGE("create", path, (file->descriptor = open(path, flags, 0666)) >= 0, err)) return false;
     file->path = format_string("%s", path);
     return true;
 }
+
+bool file_create(File *file, const char *path, Error *err) { return open_for_writing(file, path, O_TRUNC, err); }
 
 bool file_read_at(const File *file, void *bytes, int64_t size, int64_t offset, Error *err) {
     for (int64_t done = 0, got; done < size; done += got) {
@@ -88,10 +89,7 @@ bool file_write_at(const File *file, const void *bytes, int64_t size, int64_t of
 }
 
 bool file_continue(File *file, const char *path, int64_t kept, Error *err) {
-    *file = (File){0};
-    int flags = O_WRONLY | O_CREAT | O_NONBLOCK | O_CLOEXEC;
-    if (!CHANGE("create", path, (file->descriptor = open(path, flags, 0666)) >= 0, err)) return false;
-    file->path = format_string("%s", path);
+    if (!open_for_writing(file, path, O_NONBLOCK, err)) return false;
     bool ok = kept < 0 || CHANGE("cut", path, ftruncate(file->descriptor, kept) == 0, err);
     file->size = lseek(file->descriptor, 0, SEEK_END);
     return ok;

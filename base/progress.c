@@ -62,11 +62,7 @@ Label progress_oldest_load(void) {
     pthread_mutex_lock(&lock);
     for (int i = 0; i < COUNT_OF(loads); i++)
         if (loads[i].file && (oldest < 0 || loads[i].since < loads[oldest].since)) oldest = i;
-    if (oldest >= 0) {
-        const char *file = loads[oldest].file;
-        const char *tail = file + max64(0, (int64_t)strlen(file) - 200); /* the end of a path says most */
-        place = label("%s:%lld", escaped(tail).text, (long long)loads[oldest].line);
-    }
+    if (oldest >= 0) place = file_and_line(loads[oldest].file, loads[oldest].line);
     pthread_mutex_unlock(&lock);
     return place;
 }

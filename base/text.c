@@ -23,6 +23,8 @@ void text_append(Text *text, const void *bytes, int64_t size) {
     if (size) memcpy(end, bytes, size);
 }
 
+void text_append_string(Text *text, const char *string) { text_append(text, string, strlen(string)); }
+
 static void text_vprintf(Text *text, const char *format, va_list args) {
     va_list again;
     va_copy(again, args);
@@ -38,7 +40,7 @@ void text_printf(Text *text, const char *format, ...) {
     va_end(args);
 }
 
-void text_append_escaped(Text *text, const char *bytes, int64_t size) {
+static void append_escaped(Text *text, const char *bytes, int64_t size, const char *newline) {
     text_extend(text, 0);
     for (int64_t at = 0, length; at < size; at += max64(length, 1)) {
         int32_t c;
@@ -47,12 +49,21 @@ void text_append_escaped(Text *text, const char *bytes, int64_t size) {
         if (length < 0)
             text_printf(text, "\\x%02x", (uint8_t)bytes[at]);
         else if (c == '\n')
-            text_printf(text, "\\n");
+            text_append_string(text, newline);
         else if (c < 0x20 || (c >= 0x7f && c < 0xa0) || reorders)
             text_printf(text, "\\u%04x", c);
         else
             text_append(text, bytes + at, length);
     }
+}
+
+void text_append_escaped(Text *text, const char *bytes, int64_t size) { append_escaped(text, bytes, size, "\\n"); }
+void text_append_escaped_lines(Text *text, const char *bytes, int64_t size) { append_escaped(text, bytes, size, "\n"); }
+
+char *escaped_copy(const char *string) {
+    Text text = {0};
+    text_append_escaped(&text, string, strlen(string));
+    return text.data;
 }
 
 char *format_string(const char *format, ...) {
@@ -99,4 +110,9 @@ Label escaped(const char *string) {
     Label result = label("%s", text.data);
     free(text.data);
     return result;
+}
+
+Label file_and_line(const char *path, int64_t line) {
+    const char *tail = path + max64(0, (int64_t)strlen(path) - 200); /* the end of a path says most */
+    return label("%s:%ld", escaped(tail).text, line);
 }

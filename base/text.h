@@ -1,6 +1,7 @@
 /* Growable byte strings, and the formatting that messages share. */
 #pragma once
 #include <stdint.h>
+#include <string.h>
 
 #include "base/error.h"
 
@@ -10,15 +11,22 @@ typedef struct {
     int64_t size, capacity;
 } Text;
 
+/* A string as a Text, to be read only. */
+static inline Text text_view(const char *string) { return (Text){(char *)string, (int64_t)strlen(string), 0}; }
+
 /* Lengthens the text by `size` bytes and returns them, for the caller to fill. */
 char *text_extend(Text *text, int64_t size);
 void text_append(Text *text, const void *bytes, int64_t size);
+void text_append_string(Text *text, const char *string);
 PRINTF_LIKE(2) void text_printf(Text *text, const char *format, ...);
 /* Appends bytes from a user's file with control characters and broken UTF-8 escaped, safe for a terminal. */
 void text_append_escaped(Text *text, const char *bytes, int64_t size);
+void text_append_escaped_lines(Text *text, const char *bytes, int64_t size); /* the same, but newlines stay */
 
-/* Returns a new string; release with free(). */
+/* These two return a new string; release with free(). */
 PRINTF_LIKE(1) __attribute__((returns_nonnull)) char *format_string(const char *format, ...);
+char *escaped_copy(const char *string);
+
 bool starts_with(const char *string, const char *prefix);
 bool ends_with(const char *string, const char *suffix);
 
@@ -31,3 +39,4 @@ PRINTF_LIKE(1) Label label(const char *format, ...);
 Label human_bytes(double bytes);
 Label hex(uint64_t hash);          /* 16 digits */
 Label escaped(const char *string); /* cut with "..." if long */
+Label file_and_line(const char *path, int64_t line);

@@ -216,9 +216,7 @@ bool load_sample(const Dataset *d, int64_t id, int64_t epoch, Pack place, Error 
 
 bool dataset_load(const Dataset *d, int64_t id, Pack *pack, Error *err) {
     Measure m = sample_measure(d, id);
-    *pack = pack_create(d->options, (Capacity){m.rows, m.tiles, 1, m.rows});
-    pack->n_samples = 1, pack->rows = m.rows, pack->tiles = m.tiles,
-    pack->samples[0] = (PackedSample){id, m.rows, m.tiles};
+    *pack = pack_for_sample(d->options, (PackedSample){id, m.rows, m.tiles});
     if (load_sample(d, id, 0, *pack, err)) return true;
     pack_free(pack);
     return fail_within(err, "%s", dataset_place(d, id).text);

@@ -56,10 +56,10 @@ static Path cache_path(const Dataset *d, Chunk chunk) {
     const char *given = d->options->index_cache, *caches = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
     if (caches && !caches[0]) caches = NULL;
     if (given ? strcmp(given, "none") == 0 : !caches && !home) return (Path){""};
-    Path folder = given    ? path_join("", given)
-                  : caches ? path_join(caches, "lockstep")
-                           : path_join(home, ".cache/lockstep");
-    return path_join(folder.text, label("%016llx.index", (unsigned long long)chunk_key(d, chunk)).text);
+    Label name = label("%s.index", hex(chunk_key(d, chunk)).text);
+    if (given) return path_join(given, name.text);
+    Path folder = caches ? path_join(caches, "lockstep") : path_join(home, ".cache/lockstep");
+    return path_join(folder.text, name.text);
 }
 
 static uint64_t checksum_of(const Text *entry) {

@@ -56,8 +56,6 @@ static bool is_empty(const json_t *value) {
            (has_size && json_string_length(value) + json_array_size(value) + json_object_size(value) == 0);
 }
 
-static void append(Text *text, const char *string) { text_append(text, string, strlen(string)); }
-
 static int append_dumped(const char *bytes, size_t size, void *text) { return text_append(text, bytes, size), 0; }
 
 /* A string as it is, and anything else as JSON. */
@@ -109,7 +107,7 @@ static bool read_part(Reader *r, Turn *turn, const json_t *part) {
         return fail(r->err, "content of type \"%s\" is not supported; use text, image or video", escaped(type).text);
     if (turn->role == ROLE_SYSTEM || turn->role == ROLE_ASSISTANT)
         return fail(r->err, "only the user and tools can show an image or a video; move it to their turn");
-    append(&turn->text, kind == VISUAL_IMAGE ? "<image>\n" : "<video>\n");
+    text_append_string(&turn->text, kind == VISUAL_IMAGE ? "<image>\n" : "<video>\n");
     const json_t *source = kind == VISUAL_IMAGE ? image : video;
     if (!source) source = any_member(part, "url path");
     (is_empty(source) ? r->bare_parts : r->named_parts)[kind]++;
@@ -139,7 +137,7 @@ static Turn *turn_for_tool(Reader *r, int speaker) {
     r->last_speaker = speaker;
     if (!goes_on) return record_add_turn(r->record, speaker == TOOL_CALL ? ROLE_ASSISTANT : ROLE_USER);
     Turn *turn = &r->record->turns[r->record->n_turns - 1];
-    if (turn->text.size > 0 && turn->text.data[turn->text.size - 1] != '\n') append(&turn->text, "\n");
+    if (turn->text.size > 0 && turn->text.data[turn->text.size - 1] != '\n') text_append_string(&turn->text, "\n");
     return turn;
 }
 
@@ -150,7 +148,7 @@ static bool add_call(Reader *r, json_t *call) {
     json_t *arguments = is_empty(given) ? json_object() : unquoted(given, r->err);
     json_t *written = json_pack("{sOso}", "name", name, "arguments", arguments ? arguments : json_incref(given));
     Text *text = &turn_for_tool(r, TOOL_CALL)->text;
-    append(text, "<tool_call>\n"), append_value(text, written), append(text, "\n</tool_call>");
+    text_append_string(text, "<tool_call>\n"), append_value(text, written), text_append_string(text, "\n</tool_call>");
     json_decref(written);
     return true;
 }
@@ -167,10 +165,10 @@ static bool add_calls(Reader *r, json_t *given) {
 
 static bool add_response(Reader *r, const json_t *content) {
     Turn *turn = turn_for_tool(r, TOOL_RESPONSE);
-    append(&turn->text, "<tool_response>\n");
+    text_append_string(&turn->text, "<tool_response>\n");
     bool is_data = json_is_array(content) && !json_member(json_array_get(content, 0), "type");
     bool ok = is_data ? (append_value(&turn->text, content), true) : read_content(r, turn, content);
-    append(&turn->text, "\n</tool_response>");
+    text_append_string(&turn->text, "\n</tool_response>");
     return ok;
 }
 
@@ -235,7 +233,7 @@ static bool read_question(Reader *r, const json_t *json) {
     if (!add_text_turn(r, ROLE_USER, instruction ? instruction : query)) return false;
     if (instruction && !is_empty(query)) {
         Text *text = &r->record->turns[r->record->n_turns - 1].text;
-        append(text, text->size ? "\n" : ""), append_value(text, query);
+        text_append_string(text, text->size ? "\n" : ""), append_value(text, query);
     }
     return !response || add_text_turn(r, ROLE_ASSISTANT, response);
 }
@@ -266,12 +264,12 @@ static bool read_tools(Reader *r, json_t *given) {
     Text *text = &r->record->tools;
     for (size_t i = 0; (tool = json_array_get(tools, i)); i++) {
         bool wrapped = json_member(tool, "function");
-        if (i == 0) append(text, BEFORE_TOOLS);
-        append(text, wrapped ? "" : "{\"type\": \"function\", \"function\": ");
+        if (i == 0) text_append_string(text, BEFORE_TOOLS);
+        text_append_string(text, wrapped ? "" : "{\"type\": \"function\", \"function\": ");
         append_value(text, tool);
-        append(text, wrapped ? "\n" : "}\n");
+        text_append_string(text, wrapped ? "\n" : "}\n");
     }
-    if (text->size) append(text, AFTER_TOOLS);
+    if (text->size) text_append_string(text, AFTER_TOOLS);
     json_decref(tools);
     return true;
 }

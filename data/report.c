@@ -25,17 +25,14 @@ static const struct {
 };
 
 Label record_place(const Dataset *d, int64_t record) {
-    const char *path = source_of(d, record)->path;
-    const char *tail = path + max64(0, (int64_t)strlen(path) - 200); /* the end of a path says most */
-    return label("%s:%u", escaped(tail).text, d->records.items[record].line);
+    return file_and_line(source_of(d, record)->path, d->records.items[record].line);
 }
 
 /* A path need not be UTF-8, but JSON must. */
 static json_t *printable(const char *string) {
-    Text text = {0};
-    text_append_escaped(&text, string, strlen(string));
-    json_t *value = json_string(text.data);
-    free(text.data);
+    char *safe = escaped_copy(string);
+    json_t *value = json_string(safe);
+    free(safe);
     return value;
 }
 

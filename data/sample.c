@@ -165,6 +165,13 @@ Pack pack_create(const DataOptions *options, Capacity capacity) {
                   .pixels = NEW(uint8_t, capacity.tiles * tile_bytes(options))};
 }
 
+Pack pack_for_sample(const DataOptions *options, PackedSample sample) {
+    Pack pack = pack_create(options, (Capacity){sample.rows, sample.tiles, 1, sample.rows});
+    pack.n_samples = 1, pack.rows = sample.rows, pack.tiles = sample.tiles;
+    pack.samples[0] = sample;
+    return pack;
+}
+
 void pack_free(Pack *pack) {
     free(pack->samples), free(pack->tokens), free(pack->labels), free(pack->pixels);
     *pack = (Pack){0};
@@ -173,9 +180,8 @@ void pack_free(Pack *pack) {
 static bool pack_question(Sample *s, const Template *template, Pack *pack, Fault *fault) {
     lay_out(s, template, INT64_MAX);
     template_open_answer(template, &s->sequence);
-    int32_t rows = s->sequence.tokens.count, tiles = s->sequence.tiles;
-    *pack = pack_create(template->options, (Capacity){rows, tiles, 1, rows});
-    pack->n_samples = 1, pack->rows = rows, pack->tiles = tiles, pack->samples[0] = (PackedSample){0, rows, tiles};
+    int32_t rows = s->sequence.tokens.count;
+    *pack = pack_for_sample(template->options, (PackedSample){0, rows, s->sequence.tiles});
     memcpy(pack->tokens, s->sequence.tokens.ids, rows * sizeof *pack->tokens);
     memcpy(pack->labels, s->sequence.labels.ids, rows * sizeof *pack->labels);
     return check_tokens(s, template, fault) && sample_decode(s, 0, pack->pixels, fault);
@@ -186,7 +192,7 @@ bool pack_from_prompt(const DataOptions *options, const Tokenizer *tokenizer, co
     Template template = template_create(options, tokenizer);
     Source source = {.folders = {(char *[]){""}, 1}, .max_dynamic_patch = options->max_dynamic_patch};
     Sample s = {0};
-    text_append(&record_add_turn(&s.record, ROLE_USER)->text, prompt, strlen(prompt));
+    text_append_string(&record_add_turn(&s.record, ROLE_USER)->text, prompt);
     for (int i = 0; images && i < images->count; i++)
         APPEND(s.record.visuals[VISUAL_IMAGE].names, s.record.visuals[VISUAL_IMAGE].count, images->items[i]);
     Fault fault;

@@ -26,4 +26,5 @@ bool sample_read(Sample *sample, const Template *template, const Source *source,
 bool sample_decode(const Sample *sample, uint64_t key, uint8_t *pixels, Fault *fault);
 void sample_free(Sample *sample);
 
-Pack pack_create(const DataOptions *options, Capacity capacity); /* empty */
+Pack pack_create(const DataOptions *options, Capacity capacity);       /* empty */
+Pack pack_for_sample(const DataOptions *options, PackedSample sample); /* its rows and pixels are still to be written */

@@ -91,7 +91,7 @@ typedef struct {
     int left[VISUAL_KINDS];
 } Writer;
 
-static void put(Writer *w, const char *string) { text_append(&w->pending, string, strlen(string)); }
+static void put(Writer *w, const char *string) { text_append_string(&w->pending, string); }
 
 static void flush(Writer *w) {
     tokenizer_encode(w->template->tokenizer, w->pending.data, w->pending.size, &w->out->tokens);
@@ -150,7 +150,7 @@ static void write_turn(Writer *w, const Turn *turn, const Text *tools) {
 static void write_default_system(Writer *w, const Text *tools) {
     const char *text = w->template->default_system.count ? INTERNVL_SYSTEM : "";
     if (tools->size)
-        write_turn(w, &(Turn){ROLE_SYSTEM, .text = {.data = (char *)text, .size = strlen(text)}}, tools);
+        write_turn(w, &(Turn){ROLE_SYSTEM, .text = text_view(text)}, tools);
     else
         append_tokens(&w->out->tokens, &w->template->default_system);
     add_labels(w->out, 0, 0);

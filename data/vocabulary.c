@@ -62,7 +62,7 @@ static bool add_merge(Vocabulary *v, const json_t *entries, const json_t *merge,
     if (!right) return false;
     both->size = 0;
     text_append(both, left, split);
-    text_append(both, right, strlen(right));
+    text_append_string(both, right);
     int32_t ids[] = {id_from(json_object_getn(entries, left, split)), id_from(json_object_get(entries, right)),
                      id_from(json_object_get(entries, both->data))};
     if (ids[0] < 0 || ids[1] < 0 || ids[2] < 0) return false;

@@ -41,7 +41,8 @@ void share_from_first(World world, const char *what, void *bytes, int64_t size) 
 
 Text *share_string(World world, const char *what, const char *mine) {
     Text *all = NEW(Text, world.ranks);
-    share_texts(world, what, &(Text){(char *)mine, (int64_t)strlen(mine), 0}, all);
+    Text text = text_view(mine);
+    share_texts(world, what, &text, all);
     return all;
 }
 

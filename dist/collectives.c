@@ -81,10 +81,8 @@ static bool gather(Engine *e, const Op *op, Error *err) {
 static bool reduce(Engine *e, const Op *op, Error *err) {
     Placement p = placement_of(&e->outline->buffers[op->subject], &e->options);
     void *parts = parts_of(e, op, TYPE_F32);
-    float *shard =
-        (float *)e->state[op->subject][FIELD_GRADIENT] + (p.replicated ? shard_index(p, e->rank) * p.shard : 0);
     Sum sum = {.out_type = TYPE_F32,
-               .out = op->at_state ? shard : own_part(e, op, parts, TYPE_F32),
+               .out = op->at_state ? engine_gradient_shard(e, op->subject) : own_part(e, op, parts, TYPE_F32),
                .accumulate = op->at_state};
     if (!reduce_parts(e, op, parts, TYPE_F32, sum, err)) return false;
     if (op->at_state)

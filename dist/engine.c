@@ -135,6 +135,11 @@ bool engine_start(Engine *e, const Backend *backend, double deadline_seconds, Er
     return true;
 }
 
+float *engine_gradient_shard(const Engine *e, int b) {
+    Placement p = placement_of(&e->outline->buffers[b], &e->options);
+    return (float *)e->state[b][FIELD_GRADIENT] + (p.replicated ? shard_index(p, e->rank) * p.shard : 0);
+}
+
 void engine_decide(Engine *e, const AdamW *update) {
     e->skip_update = !update;
     if (update) e->update = *update;

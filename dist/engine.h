@@ -41,6 +41,8 @@ void engine_lay_out(Engine *engine, Arena *device, Arena *pinned);
  * rank gets the same answer. */
 bool engine_start(Engine *engine, const Backend *backend, double deadline_seconds, Error *err);
 
+/* The part of a buffer's gradient that this rank answers for. */
+float *engine_gradient_shard(const Engine *engine, int buffer);
 /* Makes each buffer's next update operation apply these hyperparameters or, with NULL, only discard the gradient. */
 void engine_decide(Engine *engine, const AdamW *update);
 /* Waits until both streams are idle. */

@@ -52,7 +52,7 @@ static void run_stage(const Run *run, const Op *op) {
 
 static void measure(const Engine *e, int b) {
     Placement p = placement_of(&e->outline->buffers[b], &e->options);
-    const float *shard = (float *)e->state[b][FIELD_GRADIENT] + (p.replicated ? shard_index(p, e->rank) * p.shard : 0);
+    const float *shard = engine_gradient_shard(e, b);
     e->squares[b] = 0; /* the device finished with it before the last vote */
     e->backend->sum_squares(&(SumSquares){TYPE_F32, &e->squares[b], shard, p.shard}, e->streams[ON_COMPUTE]);
 }

@@ -9,6 +9,7 @@
 #include "base/memory.h"
 #include "base/number.h"
 #include "base/progress.h"
+#include "train/folder.h"
 #include "train/tensorboard.h"
 
 /* The steps since the last logged one. A checkpoint keeps it, so that a resumed run logs the same means. */
@@ -62,7 +63,7 @@ static void remember(Report *report, json_t *entry) {
 
 /* Takes up what report_save left in the checkpoint. Without it, only the history starts anew. */
 static void restore_state(Report *report) {
-    Path own = in_output(report, label("checkpoint-%lld", (long long)report->step).text);
+    Path own = checkpoint_path(report->options->output_dir, report->step);
     const char *named = report->options->resume_from_checkpoint;
     Error err;
     json_t *state = json_read_object(

@@ -114,15 +114,10 @@ static bool check_evaluation_set(const Options *options, const Tokenizer *tokeni
     return true;
 }
 
-/* Escaped, but with its newlines. */
 static void print_text(const Text *text) {
     Text safe = {0};
-    for (int64_t at = 0, end; at < text->size; at = end + 1) {
-        for (end = at; end < text->size && text->data[end] != '\n';) end++;
-        text_append_escaped(&safe, text->data + at, end - at);
-        text_append(&safe, "\n", 1);
-    }
-    fputs(safe.data ? safe.data : "", stdout);
+    text_append_escaped_lines(&safe, text->data, text->size);
+    printf("%s%s", safe.data, !safe.size || ends_with(safe.data, "\n") ? "" : "\n");
     free(safe.data);
 }
 
@@ -159,9 +154,8 @@ static bool dump_sample(const Options *options, const Pack *pack, File *lines, E
     text_printf(&picture, "P6\n%lld %lld\n255\n", side, side * pack->tiles);
     text_append(&picture, pack->pixels, 3 * side * side * pack->tiles);
     Path path = path_join(options->dump, label("%lld.ppm", (long long)pack->samples[0].id).text);
-    bool ok = file_write_at(lines, line.data, line.size, lines->size, err) &&
+    bool ok = file_append(lines, line.data, line.size, err) &&
               (pack->tiles == 0 || file_write_all(path.text, picture.data, picture.size, err));
-    lines->size += line.size;
     free(line.data), free(picture.data);
     return ok;
 }

@@ -75,19 +75,16 @@ static void answer(Job *job, const Pack *question, Text *text) {
     free(pack.labels);
 }
 
-/* Line by line, so that newlines stay and other control characters do not. A file's answers are one JSON string each.
- */
-static void print_answer(Text *answer, bool as_json) {
+/* The answers to a file of questions are one JSON string each. */
+static void print_answer(const Text *answer, bool as_json) {
     Text shown = {0};
-    for (char *line = answer->data, *end; line <= answer->data + answer->size; line = end + 1) {
-        end = memchr(line, '\n', answer->data + answer->size - line);
-        if (!end) end = answer->data + answer->size;
-        if (line > answer->data) text_printf(&shown, "\n");
-        text_append_escaped(&shown, line, end - line);
-    }
+    text_append_escaped_lines(&shown, answer->data, answer->size);
     json_t *string = json_stringn(answer->data, answer->size);
     if (!string) string = json_string(shown.data); /* it is not UTF-8 */
-    as_json ? json_dumpf(string, stdout, JSON_ENCODE_ANY) : fputs(shown.data, stdout);
+    if (as_json)
+        json_dumpf(string, stdout, JSON_ENCODE_ANY);
+    else
+        fputs(shown.data, stdout);
     putchar('\n');
     fflush(stdout);
     json_decref(string);

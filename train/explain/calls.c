@@ -44,7 +44,8 @@ int calls_alike(const Calls *calls, const Call *first) {
 }
 
 static bool is_any_of(const Call *call, const char *pattern) {
-    return match_count(&(Text){(char *)call->operation, (int64_t)strlen(call->operation), 0}, pattern) > 0;
+    Text operation = text_view(call->operation);
+    return match_count(&operation, pattern) > 0;
 }
 
 static bool identical(const Call *a, const Call *b) {

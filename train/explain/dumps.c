@@ -37,7 +37,7 @@ static Call call_of(const json_t *entry, int rank) {
 
 bool dumps_add(Dumps *dumps, const char *path, const json_t *dump, Error *err) {
     int64_t rank = -1;
-    Text name = {(char *)path, (int64_t)strlen(path), 0};
+    Text name = text_view(path);
     const char *pattern = "(?i) (?| .* rank[-_]?(\\d+) [^/]* | (\\d+) [^\\d/]* ) $";
     for (Match m = match(&name, pattern); match_next(&m);) rank = match_number(&m, 1);
     if (rank < 0 || rank >= MOST_RANKS || dumps->ranks.has[rank])
@@ -65,8 +65,7 @@ static GroupCalls group_from(const Dumps *dumps, Call *first) {
     GroupCalls group = {.calls = {first, 0}};
     for (Call *c = first; c < dumps->calls.items + dumps->calls.count && !strcmp(c->group, first->group); c++)
         group.calls.count++, ranks_add(&group.members, c->rank);
-    const char *listed = json_member_string(json_member(dumps->groups, first->group), "ranks", "");
-    Text list = {(char *)listed, (int64_t)strlen(listed), 0};
+    Text list = text_view(json_member_string(json_member(dumps->groups, first->group), "ranks", ""));
     for (Match m = match(&list, "\\d+"); match_next(&m);) ranks_add(&group.members, match_number(&m, 0));
     for (int rank = 0; rank < group.members.end; rank++)
         if (group.members.has[rank] && dumps->ranks.has[rank]) ranks_add(&group.dumped, rank);

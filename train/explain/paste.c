@@ -49,7 +49,7 @@ static void replace(Text *text, const char *pattern, const char *by) {
     size_t kept = 0;
     for (Match m = match(text, pattern); match_next(&m); kept = m.next) {
         text_append(&result, text->data + kept, (int64_t)(m.at[0] - kept));
-        text_append(&result, by, (int64_t)strlen(by));
+        text_append_string(&result, by);
     }
     text_append(&result, text->data + kept, text->size - (int64_t)kept);
     free(text->data);

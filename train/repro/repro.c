@@ -40,14 +40,12 @@ static bool show_controls(const Scenario *s, const char *path, bool *reproduced,
 }
 
 static void introduce(const Scenario *s) {
-    Text about = {0};
-    const char *text = json_member_string(s->json, "about", "");
-    text_append_escaped(&about, text, (int64_t)strlen(text));
+    char *about = escaped_copy(json_member_string(s->json, "about", ""));
     printf("%s\n%s%sThis reproduces a mechanism, not what happened on the reporter's machine.\n\n"
            "The signature, in a model of that trainer on %d rank%s%s\n",
-           escaped(s->name).text, about.size ? about.data : "", about.size ? "\n" : "", s->ranks,
-           s->ranks == 1 ? "" : "s", s->live ? ", live: if it stalls, the watchdog ends it with exit 3" : "");
-    free(about.data);
+           escaped(s->name).text, about, about[0] ? "\n" : "", s->ranks, s->ranks == 1 ? "" : "s",
+           s->live ? ", live: if it stalls, the watchdog ends it with exit 3" : "");
+    free(about);
 }
 
 static bool contrast(const Scenario *s, Error *err) {
