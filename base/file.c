@@ -135,8 +135,10 @@ void text_append_utf16(Text *text, const uint8_t *bytes, int64_t size, bool big_
     for (int64_t at = 0; at + 1 < size; at += 2) {
         int32_t c = bytes[at + !big_endian] << 8 | bytes[at + big_endian];
         int32_t next = at + 3 < size ? bytes[at + 2 + !big_endian] << 8 | bytes[at + 2 + big_endian] : 0;
-        if ((c & 0xfc00) == 0xd800 && (next & 0xfc00) == 0xdc00)
-            c = 0x10000 + ((c & 0x3ff) << 10) + (next & 0x3ff), at += 2;
+        if ((c & 0xfc00) == 0xd800 && (next & 0xfc00) == 0xdc00) {
+            c = 0x10000 + ((c & 0x3ff) << 10) + (next & 0x3ff);
+            at += 2;
+        }
         uint8_t encoded[4];
         text_append(text, encoded, utf8proc_encode_char((c & ~0x7ff) == 0xd800 ? 0xfffd : c, encoded));
     }

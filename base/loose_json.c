@@ -30,9 +30,11 @@ static int64_t copy_word(const char *text, int64_t size, bool is_record, Text *o
     int64_t length = 0, digits = 0;
     for (; length < size && (isalnum((uint8_t)text[length]) || (text[length] && strchr("+-.", text[length]))); length++)
         digits += isdigit((uint8_t)text[length]) != 0;
-    for (int i = 0; i < COUNT_OF(words); i++)
-        if (length == (int64_t)strlen(words[i][0]) && memcmp(text, words[i][0], length) == 0)
-            return text_printf(out, "%s", words[i][1]), length;
+    for (int i = 0; i < COUNT_OF(words); i++) {
+        if (length != (int64_t)strlen(words[i][0]) || memcmp(text, words[i][0], length) != 0) continue;
+        text_append_string(out, words[i][1]);
+        return length;
+    }
     bool quoted = (digits > 18 && length - digits == (text[0] == '-')) || memmem(text, length, "Infinity", 8);
     text_printf(out, quoted ? "\"%.*s\"" : "%.*s", (int)length, text);
     return length;

@@ -102,7 +102,8 @@ void progress_show(const char *what, int64_t done, int64_t total) {
     bool finished = done >= total;
     pthread_mutex_lock(&lock);
     if (!display.started) display.started = now, display.next = now + 1;
-    bool due = finished ? display.shown : now >= display.next, terminal = due && terminal_columns(STDERR_FILENO);
+    bool due = finished ? display.shown : now >= display.next;
+    bool terminal = due && terminal_columns(STDERR_FILENO);
     if (due) display.shown = true, display.next = now + (terminal ? 0.2 : 30);
     if (finished) display.started = 0, display.shown = false;
     pthread_mutex_unlock(&lock);

@@ -77,7 +77,8 @@ static bool index_share(Dataset *d, const Sharing *sharing, Text *mine, Error *e
             if (!index_chunk(d, chunk, reasons, err)) return false;
             tell_chunk(d, chunk, reasons, bad, mine);
         }
-        progress_show("indexing", first += chunk.count, d->records.count);
+        first += chunk.count;
+        progress_show("indexing", first, d->records.count);
     }
     return true;
 }
@@ -102,11 +103,15 @@ static void hear_parts(Dataset *d, const Text *all, int parts) {
     for (int part = 0; part < parts; part++) next[part] = all[part].data + sizeof(Greeting);
     FaultGroup groups[CAUSES] = {0};
     for (int64_t first = 0, number = 0; first < d->records.count; number++, progress_tick()) {
-        int64_t count = chunk_at(d, first).count;
+        Chunk chunk = chunk_at(d, first);
         const char **at = &next[number % parts];
-        memcpy(d->measures + first, *at, count * sizeof(Measure));
-        for (*at += count * sizeof(Measure); count > 0; count--, first++)
-            if (d->measures[first].cause) report_add(d, groups, first, *at), *at += strlen(*at) + 1;
+        memcpy(d->measures + first, *at, chunk.count * sizeof(Measure));
+        *at += chunk.count * sizeof(Measure);
+        for (; first < chunk.first + chunk.count; first++) {
+            if (!d->measures[first].cause) continue;
+            report_add(d, groups, first, *at);
+            *at += strlen(*at) + 1;
+        }
     }
     report_finish(d, groups);
     free(next);
@@ -116,12 +121,17 @@ static bool build_index(Dataset *d, const Sharing *sharing, Error *err) {
     Text mine = {0}, *all = NEW(Text, sharing->parts);
     text_extend(&mine, sizeof(Greeting));
     bool failed = !scan_sources(d, err) || !index_share(d, sharing, &mine, err);
-    if (failed) mine.size = sizeof(Greeting), text_append(&mine, err->text, strlen(err->text) + 1);
+    if (failed) {
+        mine.size = sizeof(Greeting);
+        text_append(&mine, err->text, strlen(err->text) + 1);
+    }
     *(Greeting *)mine.data = (Greeting){failed, d->hash};
-    if (sharing->exchange)
-        sharing->exchange(sharing->context, &mine, all), free(mine.data);
-    else
+    if (sharing->exchange) {
+        sharing->exchange(sharing->context, &mine, all);
+        free(mine.data);
+    } else {
         all[0] = mine;
+    }
     bool ok = parts_agree(all, sharing->parts, err);
     if (ok) hear_parts(d, all, sharing->parts);
     for (int part = 0; part < sharing->parts; part++) free(all[part].data);

@@ -138,12 +138,14 @@ static void close_pack(const Loader *l, Slot *slot, Text *skipped) {
         PackedSample sample = from.samples[i];
         if (slot->failures[i]) {
             append_skipped_line(d, d->samples[sample.id], slot->failures[i], skipped);
-            free(slot->failures[i]), slot->failures[i] = NULL;
+            free(slot->failures[i]);
+            slot->failures[i] = NULL;
         } else {
             memmove(to.tokens, from.tokens, sample.rows * sizeof *to.tokens);
             memmove(to.labels, from.labels, sample.rows * sizeof *to.labels);
             if (to.pixels != from.pixels) memmove(to.pixels, from.pixels, sample.tiles * tile_bytes(d->options));
-            pack->samples[pack->n_samples++] = sample, pack->rows += sample.rows, pack->tiles += sample.tiles;
+            pack->samples[pack->n_samples++] = sample;
+            pack->rows += sample.rows, pack->tiles += sample.tiles;
             skip_sample(l, &to, sample);
         }
         skip_sample(l, &from, sample);

@@ -37,8 +37,9 @@ typedef struct {
 
 static void restock(Stock *s, int32_t class, int64_t count) {
     for (int32_t i = class + 1; i <= s->n_classes; i += i & -i) s->sums[i] += count;
-    s->left.samples += count, s->left.rows += count * s->classes[class].rows,
-        s->left.tiles += count * s->classes[class].tiles;
+    s->left.samples += count;
+    s->left.rows += count * s->classes[class].rows;
+    s->left.tiles += count * s->classes[class].tiles;
 }
 
 static int64_t count_before(const Stock *s, int32_t class) {
@@ -90,7 +91,8 @@ static int32_t best_fit(const Stock *s, const Try *try) {
 static void take(Stock *s, Try *try, int32_t class) {
     restock(s, class, -1);
     APPEND(try->classes, try->used.samples, class);
-    try->used.rows += s->classes[class].rows, try->used.tiles += s->classes[class].tiles, try->worth += worth(s, class);
+    try->used.rows += s->classes[class].rows, try->used.tiles += s->classes[class].tiles;
+    try->worth += worth(s, class);
 }
 
 /* Leaves the stock as it was. */
@@ -116,30 +118,33 @@ static Try next_pack(Stock *s) {
     for (int64_t taken = best.used.samples; taken < DRAWS_A_PACK && (s->prices || best.worth < FULL_PACK);) {
         Try try = try_pack(s, true);
         taken += try.used.samples + 1;
-        if (try.worth > best.worth)
-            free(best.classes), best = try;
-        else
-            free(try.classes);
+        bool better = try.worth > best.worth;
+        free(better ? best.classes : try.classes);
+        if (better) best = try;
     }
     return best;
 }
 
 /* Adds the pack, if the stock still has all of it. */
 static bool add_pack(Stock *s, const Try *pack, Lists *packs) {
-    int64_t taken = 0, at = packs->starts[packs->count];
-    for (; taken < pack->used.samples &&
-           count_before(s, pack->classes[taken] + 1) > count_before(s, pack->classes[taken]);
-         taken++)
-        restock(s, packs->items[at + taken] = pack->classes[taken], -1);
-    if (taken == pack->used.samples) return packs->starts[++packs->count] = at + taken, true;
-    while (taken > 0) restock(s, pack->classes[--taken], 1);
-    return false;
+    int64_t at = packs->starts[packs->count];
+    for (int64_t taken = 0; taken < pack->used.samples; taken++) {
+        int32_t class = pack->classes[taken];
+        if (count_before(s, class + 1) <= count_before(s, class)) {
+            while (taken > 0) restock(s, pack->classes[--taken], 1);
+            return false;
+        }
+        restock(s, class, -1);
+        packs->items[at + taken] = class;
+    }
+    packs->starts[++packs->count] = at + pack->used.samples;
+    return true;
 }
 
 /* Fills the stock with one in every `thinning` samples, and packs it all. A huge stock uses a find several times. */
 static Lists pack_all(Stock *s, int64_t thinning) {
-    for (int64_t class = 0, seen = 0; class < s->n_classes; seen += s->classes[class ++].count)
-        restock(s, class, (seen + s->classes[class].count) / thinning - seen / thinning);
+    for (int64_t c = 0, seen = 0; c < s->n_classes; seen += s->classes[c++].count)
+        restock(s, c, (seen + s->classes[c].count) / thinning - seen / thinning);
     Lists packs = {NEW(int32_t, s->left.samples), NEW(int64_t, s->left.samples + 1), 0};
     for (int64_t copies = ceil_div(s->left.samples, HUGE_STOCK); s->left.samples > 0; progress_tick()) {
         Try pack = next_pack(s);

@@ -148,7 +148,9 @@ static bool add_call(Reader *r, json_t *call) {
     json_t *arguments = is_empty(given) ? json_object() : unquoted(given, r->err);
     json_t *written = json_pack("{sOso}", "name", name, "arguments", arguments ? arguments : json_incref(given));
     Text *text = &turn_for_tool(r, TOOL_CALL)->text;
-    text_append_string(text, "<tool_call>\n"), append_value(text, written), text_append_string(text, "\n</tool_call>");
+    text_append_string(text, "<tool_call>\n");
+    append_value(text, written);
+    text_append_string(text, "\n</tool_call>");
     json_decref(written);
     return true;
 }
@@ -167,7 +169,8 @@ static bool add_response(Reader *r, const json_t *content) {
     Turn *turn = turn_for_tool(r, TOOL_RESPONSE);
     text_append_string(&turn->text, "<tool_response>\n");
     bool is_data = json_is_array(content) && !json_member(json_array_get(content, 0), "type");
-    bool ok = is_data ? (append_value(&turn->text, content), true) : read_content(r, turn, content);
+    if (is_data) append_value(&turn->text, content);
+    bool ok = is_data || read_content(r, turn, content);
     text_append_string(&turn->text, "\n</tool_response>");
     return ok;
 }
@@ -191,8 +194,8 @@ static bool add_pair(Reader *r, const json_t *query, const json_t *response) {
 
 static bool read_message(Reader *r, const json_t *message) {
     const char *name = json_string_value(any_member(message, "from role"));
-    json_t *content = any_member(message, "value content text"),
-           *calls = any_member(message, "tool_calls function_call");
+    json_t *content = any_member(message, "value content text");
+    json_t *calls = any_member(message, "tool_calls function_call");
     const json_t *query = name ? NULL : any_member(message, SPEAKER_NAMES[ROLE_USER]);
     if (query) return add_pair(r, query, any_member(message, SPEAKER_NAMES[ROLE_ASSISTANT]));
     if (!name) return fail(r->err, "it needs \"from\" and \"value\", or \"role\" and \"content\"");
@@ -233,7 +236,8 @@ static bool read_question(Reader *r, const json_t *json) {
     if (!add_text_turn(r, ROLE_USER, instruction ? instruction : query)) return false;
     if (instruction && !is_empty(query)) {
         Text *text = &r->record->turns[r->record->n_turns - 1].text;
-        text_append_string(text, text->size ? "\n" : ""), append_value(text, query);
+        if (text->size) text_append_string(text, "\n");
+        append_value(text, query);
     }
     return !response || add_text_turn(r, ROLE_ASSISTANT, response);
 }

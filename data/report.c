@@ -53,9 +53,9 @@ void report_add(Dataset *d, FaultGroup groups[CAUSES], int64_t record, const cha
     group->most_tiles = max64(group->most_tiles, measure.tiles);
     if (!reason[0]) return;
     append_skipped_line(d, record, reason, &d->bad.jsonl);
-    if (group->count <= EXAMPLES && group->examples.size < EXAMPLE_BYTES / 2)
-        text_printf(&group->examples, "    %s: %.*s\n", record_place(d, record).text, EXAMPLE_BYTES, reason),
-            group->shown++;
+    if (group->count > EXAMPLES || group->examples.size >= EXAMPLE_BYTES / 2) return;
+    text_printf(&group->examples, "    %s: %.*s\n", record_place(d, record).text, EXAMPLE_BYTES, reason);
+    group->shown++;
 }
 
 static void warn_of_unseen_pictures(Dataset *d) {
@@ -83,8 +83,8 @@ void report_finish(Dataset *d, FaultGroup groups[CAUSES]) {
             text_printf(summary, " %lld", (long long)(cause == CAUSE_TOO_LONG ? group->longest : group->most_tiles));
         text_printf(summary, "\n%s", group->examples.data ? group->examples.data : "");
         if (group->shown < group->count)
-            text_printf(summary, "    and %lld more\n", (long long)(group->count - group->shown)),
-                d->bad.abridged = true;
+            text_printf(summary, "    and %lld more\n", (long long)(group->count - group->shown));
+        d->bad.abridged |= group->shown < group->count;
         free(group->examples.data);
     }
 }

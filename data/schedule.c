@@ -153,9 +153,10 @@ static Lists pack_anew(const Schedule *s, int64_t epoch) {
 static Lists shuffle_into_packs(const Schedule *s, int64_t epoch) {
     Lists fresh = pack_anew(s, epoch), layout = fresh.count ? fresh : s->packs;
     int32_t *samples = copy_of_samples(s), **next = NEW(int32_t *, s->n_classes), *order = NEW(int32_t, layout.count);
-    for (int64_t class = 0, first = 0; class < s->n_classes; first += s->classes[class ++].count)
-        shuffle(next[class] = samples + first, s->classes[class].count,
-                random_key(epoch_key(s, epoch, DRAW_MEMBERS), class));
+    for (int64_t c = 0, first = 0; c < s->n_classes; first += s->classes[c++].count) {
+        next[c] = samples + first;
+        shuffle(next[c], s->classes[c].count, random_key(epoch_key(s, epoch, DRAW_MEMBERS), c));
+    }
     for (int32_t i = 0; i < layout.count; i++) order[i] = i;
     shuffle(order, layout.count, epoch_key(s, epoch, DRAW_PACK_ORDER));
     Lists packs = {NEW(int32_t, s->size.samples), NEW(int64_t, layout.count + 1), layout.count};

@@ -56,11 +56,9 @@ static bool read_header(Visual *v, const char *path, ImageHeader *header, Fault 
 
 static bool read_frames(const Visual *v, const char *path, FrameVisitor *visit, void *context, Fault *fault) {
     Text content = {0};
-    bool read =
-        !path || file_read_all(path, MAX_IMAGE_BYTES, &content, &fault->why) || blame_as(fault, CAUSE_UNREADABLE);
-    bool ok =
-        read && (image_decode(path ? &content : &v->embedded, v->options->stored_pixels, visit, context, &fault->why) ||
-                 unreadable(path, fault));
+    bool ok = !path || file_read_all(path, MAX_IMAGE_BYTES, &content, &fault->why) || blame_as(fault, CAUSE_UNREADABLE);
+    if (ok && !image_decode(path ? &content : &v->embedded, v->options->stored_pixels, visit, context, &fault->why))
+        ok = unreadable(path, fault);
     free(content.data);
     return ok;
 }
@@ -88,9 +86,11 @@ static int by_number(const void *left, const void *right) {
 static bool open_folder(Visual *v, Dependencies *dependencies, Fault *fault) {
     Listing *frames = &v->frames;
     if (!folder_list(v->path, frames, &fault->why)) return blame_as(fault, CAUSE_UNREADABLE);
-    for (int i = 0; i < frames->count; i++)
-        if (frames->names[i][0] == '.' || !is_picture_name(frames->names[i]))
-            free(frames->names[i]), frames->names[i--] = frames->names[--frames->count];
+    for (int i = frames->count - 1; i >= 0; i--) {
+        if (frames->names[i][0] != '.' && is_picture_name(frames->names[i])) continue;
+        free(frames->names[i]);
+        frames->names[i] = frames->names[--frames->count];
+    }
     if (frames->count == 0) return blame(fault, CAUSE_MISSING, "the folder %s holds no frames", escaped(v->path).text);
     qsort(frames->names, frames->count, sizeof *frames->names, by_number);
     v->n_frames = frames->count;
@@ -120,8 +120,10 @@ static bool locate(Visual *v, const char *name, Dependencies *dependencies, Faul
     if (base64) return decode_base64(base64, &v->embedded), true;
     if (starts_with(name, "file://")) name += strlen("file://");
     Path path;
-    if (find_file(&v->source->folders, name, &path, dependencies))
-        return v->path = format_string("%s", path.text), true;
+    if (find_file(&v->source->folders, name, &path, dependencies)) {
+        v->path = format_string("%s", path.text);
+        return true;
+    }
     if (strstr(path.text, "://"))
         return blame(fault, CAUSE_URL, "%s is a URL, and URLs are never fetched",
                      escaped(strstr(name, "://") ? name : path.text).text);
