@@ -72,8 +72,8 @@ static void emit_update(Compiler *c, int b, Lane lane) {
 static void emit_gather(Compiler *c, int b, int slot) {
     Placement p = placement(c, b);
     bool two_levels = p.outer.size > 1 && !p.replicated;
-    Op gather = on_buffer(c, OP_GATHER, ON_TRANSFER, b), first = level(gather, p, true),
-       second = level(gather, p, false);
+    Op gather = on_buffer(c, OP_GATHER, ON_TRANSFER, b);
+    Op first = level(gather, p, true), second = level(gather, p, false);
     if (p.replicated) first.group = (Group){1, 1}, first.count = p.whole; /* only a cast, or a copy from the host */
     touch(&first, writing(slot, CONTENT_ANY, two_levels ? partial(b) : whole(b)));
     touch(&first, reading(buffer_region(b, REGION_SOURCE), CONTENT_ANY));
@@ -147,9 +147,8 @@ static void emit_exchanges(Compiler *c, OpKind kind, unsigned channels, int pack
     for (int i = 0; i < MAX_CHANNELS; i++) {
         if (!(channels >> i & 1)) continue;
         Channel channel = c->outline->channels[i];
-        Op op = {kind,         ON_TRANSFER,          {c->options->owners, 1},
-                 channel.name, .type = channel.type, .count = channel.count,
-                 .pack = pack, .subject = i};
+        Op op = {kind, ON_TRANSFER, {c->options->owners, 1}, channel.name, .pack = pack, .subject = i};
+        op.type = channel.type, op.count = channel.count;
         touch(&op, writing(channel_region(i), partial(i), whole(i)));
         emit(c, op);
     }

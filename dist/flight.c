@@ -78,8 +78,10 @@ static void *keep_writing(void *unused) {
         memcpy(&copy, &record, size);
         pthread_mutex_unlock(&lock);
         bool ok = pwrite(file.descriptor, &copy, size, 0) > 0;
-        if (ok && !mapped && clock_seconds() > synced + 30) /* for other hosts, and in case this one dies */
-            fdatasync(file.descriptor), synced = clock_seconds();
+        if (ok && !mapped && clock_seconds() > synced + 30) { /* for other hosts, and in case this one dies */
+            fdatasync(file.descriptor);
+            synced = clock_seconds();
+        }
         pthread_mutex_lock(&lock);
         written = version;
         pthread_mutex_unlock(&lock);

@@ -92,8 +92,8 @@ static bool load(const Run *run, const Op *op, Error *err) {
     int64_t piece = e->options.staging_bytes / type_bytes(type), padding = held_elements(p) - range_size(held);
     for (int64_t first = held.first; first < held.end; first += piece) {
         Range range = {first, min64(first + piece, held.end)};
-        void *place = element_at(state, first - held.first, type),
-             *values = e->backend->asynchronous ? e->incoming : place;
+        void *place = element_at(state, first - held.first, type);
+        void *values = e->backend->asynchronous ? e->incoming : place;
         if (!run->read(run->context, op, range, type, values, err)) return false;
         if (values != place) e->backend->copy(place, values, range_size(range) * type_bytes(type), stream);
         if (!engine_drain(e, err)) return false;

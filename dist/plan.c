@@ -45,17 +45,11 @@ static void collect_next_piece(Plan *plan, const Outline *outline, const PlanOpt
     const Buffer *buffer = &outline->buffers[b];
     Type type = field_type(buffer, o);
     int64_t count = min64(o->staging_bytes / type_bytes(type), buffer->size - at->first);
-    plan_add(plan, (Op){OP_COLLECT,
-                        ON_HOST,
-                        {o->ranks, 1},
-                        buffer->name,
-                        file->field,
-                        type,
-                        count,
-                        at->first,
-                        at->file,
-                        .subject = b});
-    if ((at->first += count) < buffer->size) return;
+    Op collect = {OP_COLLECT, ON_HOST, {o->ranks, 1}, buffer->name, .field = file->field, .type = type};
+    collect.subject = b, collect.pack = at->file, collect.first = at->first, collect.count = count;
+    plan_add(plan, collect);
+    at->first += count;
+    if (at->first < buffer->size) return;
     at->first = 0;
     if (++at->buffer == file->n_buffers) *at = (Cursor){.file = at->file + o->ranks};
 }

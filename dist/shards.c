@@ -22,10 +22,10 @@ Placement placement_of(const Buffer *buffer, const PlanOptions *o) {
     p.has_copy = buffer->trained && o->offload_optimizer;
 
     bool needs_cast = field_type(buffer, o) != o->type && !p.has_copy;
-    p.weights = p.replicated && !needs_cast && !o->offload_weights ? SLOT_NONE
-                : o->zero_stage < 3                                ? SLOT_OWN
-                                                                   : SLOT_POOLED;
-    p.gradient = sharers == 1 && !o->offload_weights ? SLOT_NONE : o->zero_stage < 2 ? SLOT_OWN : SLOT_POOLED;
+    p.weights = o->zero_stage < 3 ? SLOT_OWN : SLOT_POOLED;
+    p.gradient = o->zero_stage < 2 ? SLOT_OWN : SLOT_POOLED;
+    if (p.replicated && !needs_cast && !o->offload_weights) p.weights = SLOT_NONE;
+    if (sharers == 1 && !o->offload_weights) p.gradient = SLOT_NONE;
     return p;
 }
 

@@ -47,7 +47,10 @@ bool world_start(World *world, Error *err) {
     *world = joined;
     if (!launcher || launched <= 1 || joined.ranks > 1) return true;
     /* Rank 0 says it for all. Only torchrun keeps a log for each host, and it ends the others itself. */
-    if (world_launched().rank > 0 && !getenv("LOCAL_RANK")) sleep_seconds(2), exit(EXIT_BAD_INPUT);
+    if (world_launched().rank > 0 && !getenv("LOCAL_RANK")) {
+        sleep_seconds(2);
+        exit(EXIT_BAD_INPUT);
+    }
     return fail(err, "%s started %d processes that MPI cannot join into one job, so each would train alone; %s",
                 launcher->name, launched, launcher->remedy);
 }

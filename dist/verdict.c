@@ -148,11 +148,12 @@ static void write_waits(const Status *seen, int count, Text *report) {
     int *ranks = NEW(int, count);
     bool *listed = NEW(bool, count);
     for (int i = 0, lines = 0; i < count && lines < 8; i++) {
+        if (listed[i]) continue;
         int n = 0;
-        for (int j = i; j < count && !(listed[i] && n == 0); j++)
+        for (int j = i; j < count; j++)
             if (same_operation(&seen[i].place, &seen[j].place)) ranks[n++] = seen[j].rank, listed[j] = true;
-        if (n)
-            lines++, text_printf(report, "  %s: %s\n", name_ranks(ranks, n).text, describe_place(&seen[i].place).text);
+        text_printf(report, "  %s: %s\n", name_ranks(ranks, n).text, describe_place(&seen[i].place).text);
+        lines++;
     }
     free(ranks);
     free(listed);

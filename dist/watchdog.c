@@ -237,7 +237,8 @@ static _Noreturn void end_job(const char *report, int witnesses) {
 static double turn_to_speak(int witnesses) {
     bool judge = own.rank == 0 || own.rank == own.ranks - 1;
     if (!judge) return 2 + (double)own.rank / own.ranks;
-    return (own.rank == 0 ? 0 : 1) + (2 * witnesses < own.ranks ? (own.rank == 0 ? 1.5 : 0.75) : 0);
+    if (2 * witnesses < own.ranks) return own.rank == 0 ? 1.5 : 1.75;
+    return own.rank == 0 ? 0 : 1;
 }
 
 /* `standing` is how long there has been a verdict. */
@@ -268,7 +269,8 @@ static void judge(double elapsed, double *standing) {
 
 /* With no side channel nobody can be asked. The turns differ so that the launcher ends the rest after one message. */
 static double deadline_alone(const Status *status) {
-    return status->timeout + (status->ranks == 1 ? 0 : status->rank == 0 ? 1.5 : 2.5 + fmin(status->rank, 10) / 10);
+    if (status->ranks == 1) return status->timeout;
+    return status->timeout + (status->rank == 0 ? 1.5 : 2.5 + fmin(status->rank, 10) / 10);
 }
 
 static bool still_joining_at(double seconds) {
@@ -387,8 +389,8 @@ static void take_seats(World world) {
 
 /* Returns once every rank has come to its roll call of this number. */
 static void roll_call(int number) {
-    Place before = host_place,
-          place = {before.serial + (number > 1), .group_size = own.ranks, .inside = true, .kind = "roll call"};
+    Place before = host_place;
+    Place place = {before.serial + (number > 1), .group_size = own.ranks, .inside = true, .kind = "roll call"};
     memcpy(place.phase, before.phase, sizeof place.phase);
     move_to(&place);
     for (bool first = true, done = own.ranks == 1; !done; first = false) {

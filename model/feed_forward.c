@@ -13,8 +13,8 @@ void feed_forward_lay_out_scratch(Model *m, Arena *arena) {
     const TextConfig *t = m->text;
     FeedForwardScratch *s = &m->feed_forward_scratch;
     int64_t T = m->options.capacity.rows, pairs = m->options.owners * T * t->choices;
-    int64_t routed = m->expert_layers ? m->window_rows : 0,
-            dense = m->expert_layers < t->layers ? min64(m->window_rows, T) : 0;
+    int64_t routed = m->expert_layers ? m->window_rows : 0;
+    int64_t dense = m->expert_layers < t->layers ? min64(m->window_rows, T) : 0;
     int64_t inner = max64(routed * t->expert_width, dense * t->mlp_width);
     s->offsets = arena_take(arena, FOR_SCRATCH, (t->experts + 1) * sizeof(int32_t));
     s->pair_at = arena_take(arena, FOR_SCRATCH, pairs * sizeof(int32_t));
@@ -81,16 +81,12 @@ static Work begin(const Pass *p, int layer) {
     if (!work.routed) return work;
     const FeedForwardScratch *s = &m->feed_forward_scratch;
     Range experts = experts_of(m->text->experts, m->options.owners, m->options.owner);
-    work.routes = (Routes){work.routes.choices,
-                           s->offsets,
-                           s->pair_at,
-                           s->place_of,
-                           work.tokens,
-                           m->text->choices,
-                           .first_expert = experts.first,
-                           .experts = range_size(experts)};
+    Routes *routes = &work.routes;
+    routes->offsets = s->offsets, routes->pair_at = s->pair_at, routes->place_of = s->place_of;
+    routes->tokens = work.tokens, routes->k = m->text->choices;
+    routes->first_expert = experts.first, routes->experts = range_size(experts);
     work.places *= min64(m->text->choices, range_size(experts));
-    RUN(p, sort_routes, &work.routes);
+    RUN(p, sort_routes, routes);
     return work;
 }
 
@@ -158,8 +154,8 @@ void feed_forward_backward(const Pass *p, int layer) {
     for (int64_t first = 0; first < work.places; first += p->m->window_rows) {
         Rows rows = window_at(p, &work, first);
         Swiglu swiglu = swiglu_of(p, &work, rows, first);
-        const void *x = dispatch(p, rows, first, work.x, s->sorted),
-                   *d_y = dispatch(p, rows, first, work.d_y, s->d_sorted);
+        const void *x = dispatch(p, rows, first, work.x, s->sorted);
+        const void *d_y = dispatch(p, rows, first, work.d_y, s->d_sorted);
         if (!work.kept_gate_up) project(p, &work.w->gate_up, rows, s->gate_up, x, false);
         RUN(p, swiglu, &swiglu);
         project_backward(p, &work.w->down, rows, s->d_activated, d_y, s->activated, false);

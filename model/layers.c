@@ -67,8 +67,8 @@ static LowRank low_rank_begin(const Pass *p, const Projection *w, const Adapter 
 
 void project(const Pass *p, const Projection *w, Rows rows, void *y, const void *x, bool accumulate) {
     Linear base = linear_of(p, w->weight, rows, w->in, w->out);
-    base.y = y, base.y_stride = w->y_stride, base.x = x, base.bias = weight_of(p, w->bias),
-    base.accumulate = accumulate;
+    base.y = y, base.y_stride = w->y_stride, base.x = x, base.accumulate = accumulate;
+    base.bias = weight_of(p, w->bias);
     RUN(p, linear, &base);
     for (const Adapter *adapter = w->adapters; adapter < w->adapters + w->n_adapters; adapter++) {
         LowRank low = low_rank_begin(p, w, adapter, rows, x);

@@ -83,7 +83,10 @@ void model_lay_out(Model *m, Arena *device, Arena *pinned) {
     void (*const scratch[])(Model *, Arena *) = {decoder_lay_out_scratch, vision_lay_out_scratch,
                                                  projector_lay_out_scratch, head_lay_out_scratch};
     int64_t shared = device->used;
-    for (int i = 0; i < COUNT_OF(scratch); i++) device->used = shared, scratch[i](m, device);
+    for (int i = 0; i < COUNT_OF(scratch); i++) {
+        device->used = shared;
+        scratch[i](m, device);
+    }
     device->used = device->peak;
     lora_lay_out(m, device);
     tables_lay_out(m, device);
@@ -111,9 +114,8 @@ void wait_for_stream(const Model *m) {
 void model_run(Model *m, bool training, int stage, int pack, const void *const *weights, float *const *gradients) {
     const Stage *s = &m->programs[training].outline.stages[stage];
     Call call = m->programs[training].calls[stage];
-    Pass pass = {
-        m, m->parameters, &m->records[pack], &m->activations[pack % m->options.packs_in_flight], m->options.type,
-        s, weights,       gradients};
+    const Activations *a = &m->activations[pack % m->options.packs_in_flight];
+    Pass pass = {m, m->parameters, &m->records[pack], a, m->options.type, s, weights, gradients};
     inspect_buffers(&pass, s->reads, false);
     call.run(&pass, call.layer);
     inspect_buffers(&pass, s->writes, true);

@@ -161,8 +161,8 @@ PackResult model_result(const Model *m, int pack) {
     const PackRecord *r = &m->records[pack];
     PackResult result = {.weight = r->weight, .rows = r->rows, .samples = r->n_samples};
     Costs costs = model_costs(&m->parameters->config, m->parameters->options.image_size, m->options.vision_layers);
-    double text = costs.row * (double)r->rows + costs.label * (double)r->n_labels,
-           vision = costs.tile * (double)r->tiles;
+    double text = costs.row * (double)r->rows + costs.label * (double)r->n_labels;
+    double vision = costs.tile * (double)r->tiles;
     for (int i = 0; i < r->n_samples; i++) {
         double loss, rows = model_sample(m, pack, i, &loss)->rows;
         result.loss += loss;

@@ -7,8 +7,8 @@ static const double EPSILON = 1e-5; /* PyTorch's default, which no config states
 void projector_lay_out_scratch(Model *m, Arena *arena) {
     ProjectorScratch *s = &m->projector_scratch;
     int64_t rows = m->chunk_tiles * m->tile_tokens;
-    void **wide[] = {&s->cells, &s->normed, &s->d_cells},
-         **narrow[] = {&s->hidden, &s->activated, &s->out, &s->d_hidden};
+    void **wide[] = {&s->cells, &s->normed, &s->d_cells};
+    void **narrow[] = {&s->hidden, &s->activated, &s->out, &s->d_hidden};
     for (int i = 0; i < COUNT_OF(wide); i++) *wide[i] = take(m, arena, FOR_SCRATCH, rows * 4 * m->vision->width);
     for (int i = 0; i < COUNT_OF(narrow); i++) *narrow[i] = take(m, arena, FOR_SCRATCH, rows * m->text->width);
 }
@@ -37,8 +37,8 @@ static Chunk run_chunk(const Pass *p, int64_t first_tile, void *out) {
         .norm = norm_of(p, w->norm, EPSILON, rows, 4 * C, s->normed, s->cells),
         .mlp = {&w->fc1, &w->fc2, s->normed, s->hidden, s->activated},
     };
-    move_rows(
-        p, (MoveRows){.out = s->cells, .in = c.features, .from = m->tables.cell_rows, .count = 4 * rows, .width = C});
+    const int32_t *shuffle = m->tables.cell_rows;
+    move_rows(p, (MoveRows){.out = s->cells, .in = c.features, .from = shuffle, .count = 4 * rows, .width = C});
     RUN(p, norm, &c.norm);
     mlp_forward(p, c.mlp, c.rows, out);
     return c;
@@ -50,9 +50,8 @@ void projector_forward(const Pass *p, int layer) {
     for (int64_t first = 0; first < p->pack->tiles; first += p->m->chunk_tiles) {
         Chunk c = run_chunk(p, first, s->out);
         inspect(p, "output", s->out, c.rows.count * H);
-        move_rows(p,
-                  (MoveRows){
-                      .out = p->a->text_stream[layer], .to = c.slots, .in = s->out, .count = c.rows.count, .width = H});
+        void *text = p->a->text_stream[layer];
+        move_rows(p, (MoveRows){.out = text, .to = c.slots, .in = s->out, .count = c.rows.count, .width = H});
     }
 }
 

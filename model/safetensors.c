@@ -173,18 +173,17 @@ const StoredTensor *tensor_find(const TensorFiles *files, const char *name) {
 
 static float f16_to_float(uint16_t half) {
     int exponent = half >> 10 & 31, fraction = half & 1023;
-    float size = exponent == 0    ? ldexpf((float)fraction, -24)
-                 : exponent == 31 ? (fraction ? NAN : INFINITY)
-                                  : ldexpf((float)(fraction + 1024), exponent - 25);
+    float size = exponent ? ldexpf((float)(fraction + 1024), exponent - 25) : ldexpf((float)fraction, -24);
+    if (exponent == 31) size = fraction ? NAN : INFINITY;
     return half & 0x8000 ? -size : size;
 }
 
 static void convert(void *out, Type type, const void *stored, StoredType stored_type, int64_t count) {
+    Type plain = stored_type == STORED_F32 ? TYPE_F32 : TYPE_BF16;
     for (int64_t i = 0; i < count; i++) {
-        float value = stored_type == STORED_F32    ? ((const float *)stored)[i]
-                      : stored_type == STORED_BF16 ? bf16_to_float(((const uint16_t *)stored)[i])
-                                                   : f16_to_float(((const uint16_t *)stored)[i]);
-        store_element(out, i, type, value);
+        bool half = stored_type == STORED_F16;
+        store_element(out, i, type,
+                      half ? f16_to_float(((const uint16_t *)stored)[i]) : load_element(stored, i, plain));
     }
 }
 

@@ -123,9 +123,8 @@ void patches_backward(const Pass *p, int layer) {
             &(ColumnSums){p->type, gradient_of(p, w->positions), d_x, c.tiles, .width = tile, .stride = tile});
         RUN(p, column_sums,
             &(ColumnSums){p->type, gradient_of(p, w->class_token), d_x, c.tiles, .width = C, .stride = tile});
-        move_rows(
-            p, (MoveRows){
-                   .out = s->embedded, .in = d_x, .from = p->m->tables.patch_rows, .count = patches.count, .width = C});
+        const int32_t *from = p->m->tables.patch_rows;
+        move_rows(p, (MoveRows){.out = s->embedded, .in = d_x, .from = from, .count = patches.count, .width = C});
         project_backward(p, &w->patch, patches, NULL, s->embedded, s->patches, false);
     }
 }
