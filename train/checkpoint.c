@@ -37,18 +37,17 @@ static FileSet files_of(const Job *job, const char *folder, bool with_state) {
     FileSet set = {folder, &job->files, .options = job->options};
     (has_adapters(&job->files.parameters) ? file_set_add_adapter : file_set_add_model)(&set);
     /* In fp32 the model's own files are the masters. */
-    for (Field field = job->options->bf16 ? FIELD_WEIGHTS : FIELD_MOMENT1; with_state && field <= FIELD_MOMENT2;
-         field++)
+    Field first = job->options->bf16 ? FIELD_WEIGHTS : FIELD_MOMENT1;
+    for (Field field = first; with_state && field <= FIELD_MOMENT2; field++)
         file_set_add_trained(&set, label("state/%s.safetensors", state_stems[field]).text, field, false);
     return set;
 }
 
-void saved_sizes(const Job *job, int64_t *checkpoint_bytes, int64_t *model_bytes) {
-    for (int with_state = 0; with_state <= 1; with_state++) {
-        FileSet set = files_of(job, "", with_state);
-        *(with_state ? checkpoint_bytes : model_bytes) = file_set_bytes(&set);
-        file_set_free(&set);
-    }
+int64_t saved_bytes(const Job *job, bool with_state) {
+    FileSet set = files_of(job, "", with_state);
+    int64_t bytes = file_set_bytes(&set);
+    file_set_free(&set);
+    return bytes;
 }
 
 /* Also a barrier: no rank goes on until all have come here. */
@@ -101,12 +100,22 @@ static void write_files(Job *job, const FileSet *set, Report *report) {
     or_end_job(job->world, !first || (save_companions(set, &err) && report_save(report, set->folder, &err)), &err);
 }
 
+/* Rank 0 completes the folder, and only then gives it a checkpoint's name. */
+static bool commit(const Job *job, const Corpus *corpus, Position position, const char *folder, const Text *checksums,
+                   Error *err) {
+    const Options *o = job->options;
+    Path state = path_join(folder, "state");
+    return folder_create(state.text, err) && write_position(job, corpus, position, folder, err) &&
+           write_manifest(folder, checksums, job->world.ranks, err) && folder_sync(state.text, err) &&
+           folder_sync(folder, err) && path_rename(folder, checkpoint_path(o->output_dir, position.steps).text, err) &&
+           folder_sync(o->output_dir, err) && prune_checkpoints(o->output_dir, o->save_total_limit, err);
+}
+
 void checkpoint_save(Job *job, const Corpus *corpus, Position position, Report *report) {
     const Options *o = job->options;
     World world = job->world;
     watchdog_phase("saving", position.steps);
-    Path temporary = path_join(o->output_dir, label(".saving-%ld", position.steps).text),
-         state = path_join(temporary.text, "state");
+    Path temporary = path_join(o->output_dir, label(".saving-%ld", position.steps).text);
     FileSet set = files_of(job, temporary.text, true);
     write_files(job, &set, report);
 
@@ -115,14 +124,7 @@ void checkpoint_save(Job *job, const Corpus *corpus, Position position, Report *
     for (int i = world.rank; i < set.count; i += world.ranks)
         if (!add_checksum(&mine, temporary.text, set.files[i].name, &err)) watchdog_fail(&err);
     share_texts(world, "checksums", &mine, checksums);
-    or_end_job(world,
-               world.rank > 0 ||
-                   (folder_create(state.text, &err) && write_position(job, corpus, position, temporary.text, &err) &&
-                    write_manifest(temporary.text, checksums, world.ranks, &err) && folder_sync(state.text, &err) &&
-                    folder_sync(temporary.text, &err) &&
-                    path_rename(temporary.text, checkpoint_path(o->output_dir, position.steps).text, &err) &&
-                    folder_sync(o->output_dir, &err) && prune_checkpoints(o->output_dir, o->save_total_limit, &err)),
-               &err);
+    or_end_job(world, world.rank > 0 || commit(job, corpus, position, temporary.text, checksums, &err), &err);
     report_say(report, "Saved %s", checkpoint_path(o->output_dir, position.steps).text);
     texts_free(checksums, world.ranks);
     free(mine.data);
@@ -151,10 +153,9 @@ void final_model_save(Job *job, Report *report) {
     FileSet set = files_of(job, temporary.text, false);
     write_files(job, &set, report);
     Error err;
-    or_end_job(job->world,
-               job->world.rank > 0 ||
-                   (publish_model(temporary.text, &err) && (!job->options->merge_lora || save_merged(job, &err))),
-               &err);
+    bool ok = job->world.rank > 0 ||
+              (publish_model(temporary.text, &err) && (!job->options->merge_lora || save_merged(job, &err)));
+    or_end_job(job->world, ok, &err);
     report_say(report, "Saved the result in %s", job->options->output_dir);
     if (adapts_experts(&job->files.parameters) && !job->options->merge_lora)
         report_say(report, "It adapts experts, which peft can load only with transformers 4. "

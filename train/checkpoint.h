@@ -11,8 +11,8 @@ json_t *run_identity(const Job *job, const Corpus *corpus);
 /* These write under the output folder. A failure ends the job, and leaves every earlier checkpoint whole. */
 void checkpoint_save(Job *job, const Corpus *corpus, Position position, Report *report);
 void final_model_save(Job *job, Report *report);
-/* Of a checkpoint and of the final model. No other rank is needed. */
-void saved_sizes(const Job *job, int64_t *checkpoint_bytes, int64_t *model_bytes);
+/* Of a checkpoint, or without the state of the final model. No other rank is needed. */
+int64_t saved_bytes(const Job *job, bool with_state);
 
 /* Fails, naming the file, if any differs from the manifest by as much as a bit. */
 bool checkpoint_verify(World world, const char *folder, Error *err);

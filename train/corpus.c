@@ -14,19 +14,15 @@ static Dataset *open_dataset(const Job *job, const DataOptions *options, Error *
     json_t *facts = dataset ? json_pack("{ss}", "the data", hex(dataset_hash(dataset)).text) : NULL;
     bool ok = agree(world, dataset != NULL, err) && agree_on(world, facts, err);
     json_decref(facts);
-    if (!ok && dataset) dataset_close(dataset);
+    if (!ok) dataset_close(dataset);
     return ok ? dataset : NULL;
 }
 
 static void schedule(Corpus *corpus, Split *split, const Job *job, bool held_out) {
     const Options *o = job->options;
     Costs costs = model_costs(&job->files.config, o->data.force_image_size, job->files.vision_layers);
-    ScheduleOptions options = {job->world.ranks * o->gradient_accumulation_steps,
-                               o->per_device_train_batch_size,
-                               held_out,
-                               costs.row,
-                               costs.pair,
-                               costs.tile};
+    int64_t packs = job->world.ranks * o->gradient_accumulation_steps;
+    ScheduleOptions options = {packs, o->per_device_train_batch_size, held_out, costs.row, costs.pair, costs.tile};
     split->schedule = schedule_create(split->dataset, &options);
     split->size = schedule_size(split->schedule);
     Capacity a = corpus->capacity, b = split->size.capacity;
@@ -63,8 +59,8 @@ static int datasets_of(const Corpus *corpus, Dataset *datasets[2]) {
 }
 
 void corpus_close(Corpus *corpus) {
-    if (corpus->train.schedule) schedule_destroy(corpus->train.schedule);
-    if (corpus->eval.schedule) schedule_destroy(corpus->eval.schedule);
+    schedule_destroy(corpus->train.schedule);
+    schedule_destroy(corpus->eval.schedule);
     Dataset *datasets[2];
     for (int i = datasets_of(corpus, datasets) - 1; i >= 0; i--) dataset_close(datasets[i]);
     json_decref(corpus->late);

@@ -70,10 +70,10 @@ bool job_open(Job *job, Options *options, World world, bool training, Error *err
     bool ok = model_files_open(&job->files, options, WITH_WEIGHTS | (training ? FOR_TRAINING : 0), err) &&
               model_fingerprint(&job->files, &job->fingerprint, err) &&
               (job->tokenizer = tokenizer_open(options->model_name_or_path, err)) && open_device(job, node.rank, err);
-    return agree(world, ok, err) && agree_on_new(world,
-                                                 json_pack("{ss ss}", "the model", hex(job->fingerprint).text,
-                                                           "the device", job->backend->asynchronous ? "cuda" : "cpu"),
-                                                 err);
+    if (!agree(world, ok, err)) return false;
+    const char *device = job->backend->asynchronous ? "cuda" : "cpu";
+    facts = json_pack("{ss ss}", "the model", hex(job->fingerprint).text, "the device", device);
+    return agree_on_new(world, facts, err);
 }
 
 /* The smallest of the ranks' limits, so that all make the same choices. */
@@ -156,7 +156,7 @@ void job_close(Job *job) {
     if (job->memory.device.block) job->backend->release(SPACE_DEVICE, job->memory.device.block);
     if (job->memory.pinned.block) job->backend->release(SPACE_PINNED, job->memory.pinned.block);
     plans_free(&job->plans);
-    if (job->tokenizer) tokenizer_close(job->tokenizer);
+    tokenizer_close(job->tokenizer);
     model_files_close(&job->files);
     free(job->votes);
     free(job->skipped.data);

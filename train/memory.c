@@ -13,6 +13,7 @@ Settings settings_from(const Options *o, const ModelFiles *files, Capacity capac
     const TextConfig *text = &files->config.text;
     Type type = o->bf16 ? TYPE_BF16 : TYPE_F32;
     int packs = (int)o->gradient_accumulation_steps, owners = (int)o->expert_parallel_size;
+    int64_t usual_chunk = on_gpu ? 16384 : 4096;
     Settings s = {
         .model = {.type = type,
                   .capacity = capacity,
@@ -23,9 +24,7 @@ Settings settings_from(const Options *o, const ModelFiles *files, Capacity capac
                   .length_power = length_powers[o->loss_reduction],
                   .training = training,
                   .recompute_layers = min64(o->recompute_layers, max64(text->layers, files->vision_layers)),
-                  .chunk_rows = o->chunk_rows ? o->chunk_rows
-                                : on_gpu      ? 16384
-                                              : 4096,
+                  .chunk_rows = o->chunk_rows ? o->chunk_rows : usual_chunk,
                   .packs_per_step = packs,
                   .owners = owners,
                   .owner = world.rank % owners,
@@ -176,10 +175,13 @@ bool memory_fit(const Parameters *p, Settings *s, int64_t limit, Error *err) {
 
     bool travels = s->plan.ranks > 1 ? s->plan.zero_stage >= 2 : s->plan.offload_weights;
     int64_t most = min64(s->plan.packs_per_step, ceil_div(ENOUGH_ROWS, max64(s->model.capacity.rows, 1)));
-    for (Settings more = *s;
-         choose_packs && travels && ++more.plan.packs_per_gather <= most && bytes_with(p, more) <= limit;)
-        *s = more;
-    for (Settings less = *s; choose_layers && --less.model.recompute_layers >= 0 && bytes_with(p, less) <= limit;)
-        *s = less;
+    for (Settings more = *s; choose_packs && travels && more.plan.packs_per_gather < most; *s = more) {
+        more.plan.packs_per_gather++;
+        if (bytes_with(p, more) > limit) break;
+    }
+    for (Settings less = *s; choose_layers && less.model.recompute_layers > 0; *s = less) {
+        less.model.recompute_layers--;
+        if (bytes_with(p, less) > limit) break;
+    }
     return true;
 }

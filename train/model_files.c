@@ -59,13 +59,12 @@ static bool open_adapter(ModelFiles *files, const char *folder, Lora *lora, Erro
 static ParameterOptions what_is_trained(const Options *o, int64_t vision_layers, bool training) {
     bool full = training && !o->tuner_is_lora, backbone = full && !o->freeze_backbone;
     int64_t from = o->unfreeze_vit_layers < 0 ? vision_layers + o->unfreeze_vit_layers : o->unfreeze_vit_layers;
+    if (!training || !o->unfreeze_vit_layers) from = vision_layers;
     return (ParameterOptions){
         .image_size = o->data.force_image_size,
         .lora = training ? lora_from_flags(o) : (Lora){.targets = NULL},
         .train_patches = backbone,
-        .first_trained_vision_layer = backbone                             ? 0
-                                      : training && o->unfreeze_vit_layers ? from
-                                                                           : vision_layers,
+        .first_trained_vision_layer = backbone ? 0 : from,
         .train_projector = full && !o->freeze_mlp,
         .train_text = full && !o->freeze_llm,
         .train_head = training && o->unfreeze_lm_head,

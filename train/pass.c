@@ -10,13 +10,16 @@ static bool has_label(const Pack *pack) {
     return false;
 }
 
-static void take_pack(Job *job, int place) {
+static const Pack *next_pack(Job *job, int place) {
     static const Pack empty;
+    if (place >= job->feed.packs) return &empty;
+    return job->feed.single ? job->feed.single : loader_next(job->feed.loader, &job->skipped);
+}
+
+static void take_pack(Job *job, int place) {
     const Feed *feed = &job->feed;
     double started = clock_seconds();
-    const Pack *pack = place >= feed->packs ? &empty
-                       : feed->single       ? feed->single
-                                            : loader_next(feed->loader, &job->skipped);
+    const Pack *pack = next_pack(job, place);
     if (job->options->profile) profile_add("waiting for data", clock_seconds() - started);
     model_take_pack(job->memory.model, place, pack, feed->training, feed->key);
     if (feed->training && has_label(pack) && fault_take_nan()) model_spoil_pack(job->memory.model, place);
@@ -52,9 +55,8 @@ static void cast_vote(void *context) {
 Vote job_pass(Job *job, Feed feed) {
     job->feed = feed;
     job->skipped.size = 0;
-    Run run = {job->world,          job->memory.engine, model_outline(job->memory.model, feed.training),
-               job->votes,          .context = job,     .stage = run_stage,
-               .drained = cast_vote};
+    Run run = {job->world, job->memory.engine, model_outline(job->memory.model, feed.training), .shared = job->votes};
+    run.context = job, run.stage = run_stage, run.drained = cast_vote;
     execute(feed.training ? &job->plans.step : &job->plans.evaluation, &run);
 
     union {

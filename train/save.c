@@ -32,8 +32,10 @@ static void add_files(FileSet *set, const char *name, Choose *choose, int64_t mo
     int64_t elements = 0;
     for (int b = 0; b < p->n_buffers; b++) {
         if (!choose(set->model, b)) continue;
-        if (set->count == first || elements > most - p->buffers[b].size)
-            APPEND(set->files, set->count, like), elements = 0;
+        if (set->count == first || elements > most - p->buffers[b].size) {
+            APPEND(set->files, set->count, like);
+            elements = 0;
+        }
         SavedFile *file = &set->files[set->count - 1];
         APPEND(file->buffers, file->n_buffers, b);
         elements += p->buffers[b].size;
@@ -92,8 +94,8 @@ static bool write_piece(Writer *w, const SavedFile *file, int b, Range range, Ty
     }
     for (int64_t i = 0; (type != file->type || w->scale != 1) && i < range_size(range); i++) /* never widens */
         store_element(values, i, file->type, (float)(load_element(values, i, type) * w->scale));
-    progress_show("Saving", min64(w->written += range_size(range) * type_bytes(file->type), w->expected - 1),
-                  w->expected);
+    w->written += range_size(range) * type_bytes(file->type);
+    progress_show("Saving", min64(w->written, w->expected - 1), w->expected);
     if (!weight_file_write(&w->open, p, b, range, values, err)) return false;
     return b != file->buffers[file->n_buffers - 1] || range.end < p->buffers[b].size ||
            weight_file_finish(&w->open, err);

@@ -12,8 +12,8 @@ int64_t total_steps(const Options *o, const Corpus *corpus) {
 
 /* As in transformers: with any warm-up, the first step's rate is 0. */
 double learning_rate(const Options *o, int64_t step, int64_t total) {
-    double done = (double)(step - 1),
-           warmup = o->warmup_steps > 0 ? (double)o->warmup_steps : ceil((double)total * o->warmup_ratio);
+    double done = (double)(step - 1);
+    double warmup = o->warmup_steps > 0 ? (double)o->warmup_steps : ceil((double)total * o->warmup_ratio);
     double x = (done - warmup) / fmax(1, (double)total - warmup);
     if (o->lr_scheduler_type == RATE_CONSTANT) return o->learning_rate;
     if (done < warmup) return o->learning_rate * done / warmup;

@@ -28,10 +28,8 @@ static void request_stop(int signal) { stop_requested = signal; }
 
 /* A second Ctrl-C ends the process at once. */
 static void catch_signal(int signal) {
-    sigaction(
-        signal,
-        &(struct sigaction){.sa_handler = request_stop, .sa_flags = SA_RESTART | (signal == SIGINT ? SA_RESETHAND : 0)},
-        NULL);
+    int flags = SA_RESTART | (signal == SIGINT ? SA_RESETHAND : 0);
+    sigaction(signal, &(struct sigaction){.sa_handler = request_stop, .sa_flags = flags}, NULL);
 }
 
 /* Takes the first whole checkpoint among the folder's candidates. One that the user named is the last of them. */
@@ -54,9 +52,8 @@ static bool resume(Trainer *t, Error *err) {
 }
 
 static int64_t interval(const Trainer *t, Strategy strategy, double steps) {
-    return strategy == EVERY_NEVER   ? 0
-           : strategy == EVERY_EPOCH ? t->corpus.train.size.steps
-                                     : interval_steps(steps, t->total_steps);
+    if (strategy == EVERY_NEVER) return 0;
+    return strategy == EVERY_EPOCH ? t->corpus.train.size.steps : interval_steps(steps, t->total_steps);
 }
 
 /* At each multiple of the interval, and at the end. */
@@ -67,12 +64,10 @@ static bool is_due(const Trainer *t, Strategy strategy, double steps) {
 
 static void warn_of_space(const Trainer *t) {
     const Options *o = t->job.options;
-    int64_t checkpoint, model, every = interval(t, o->save_strategy, o->save_steps),
-                               free_bytes = folder_free_bytes(o->output_dir);
-    saved_sizes(&t->job, &checkpoint, &model);
+    int64_t every = interval(t, o->save_strategy, o->save_steps), free_bytes = folder_free_bytes(o->output_dir);
     int64_t count = every ? ceil_div(max64(t->total_steps - t->position.steps, 0), every) : 0;
     if (o->save_total_limit) count = min64(count, o->save_total_limit + 1);
-    double needed = (double)count * (double)checkpoint + (double)model;
+    double needed = (double)count * (double)saved_bytes(&t->job, true) + (double)saved_bytes(&t->job, false);
     if (needed > (double)free_bytes)
         fprintf(stderr,
                 "lockstep: the saves will not fit: %ld checkpoints and the result need %s, and %s has %s free. "
@@ -124,12 +119,12 @@ static void dump_gradients(Job *job, double weight) {
     file_set_free(&set);
 }
 
-static bool note_skipped_samples(Trainer *t, bool within_limit, size_t known_before) {
+/* Rewrites skipped.jsonl if more samples have failed to load. */
+static void list_skipped_samples(Trainer *t, size_t known_before) {
     Error err;
     if (t->report && json_object_size(t->corpus.late) > known_before &&
         !corpus_write_skipped(&t->corpus, t->job.options->output_dir, &err))
         watchdog_fail(&err);
-    return within_limit;
 }
 
 static bool note_skipped_update(Trainer *t, const Vote *total, Error *err) {
@@ -146,7 +141,9 @@ static bool evaluate(Trainer *t, Error *err) {
     size_t known = json_object_size(t->corpus.late);
     watchdog_phase("evaluating", t->position.steps);
     job_finish_update(&t->job);
-    if (!note_skipped_samples(t, corpus_evaluate(&t->corpus, &t->job, &loss, err), known)) return false;
+    bool within_limit = corpus_evaluate(&t->corpus, &t->job, &loss, err);
+    list_skipped_samples(t, known);
+    if (!within_limit) return false;
     if (!report_evaluation(t->report, t->position.steps, loss, err)) watchdog_fail(err);
     return true;
 }
@@ -167,7 +164,9 @@ static bool advance(Trainer *t, Loader *loader, bool is_first, bool *stopped, Er
         step.share_of_peak = total.flops / step.step_seconds / job->backend->peak_flops / job->world.ranks;
     if (!report_step(t->report, &step, err)) watchdog_fail(err);
     size_t known = json_object_size(t->corpus.late);
-    if (!note_skipped_samples(t, corpus_note_skipped(&t->corpus, job, &total, err), known)) return false;
+    bool within_limit = corpus_note_skipped(&t->corpus, job, &total, err);
+    list_skipped_samples(t, known);
+    if (!within_limit) return false;
     if (step.skipped && !note_skipped_update(t, &total, err)) return false;
 
     *stopped = total.stop > 0 && t->position.steps < t->total_steps;
@@ -208,7 +207,8 @@ int command_train(Options *options, World world) {
     Trainer t = {0};
     Error err;
     catch_signal(SIGUSR1);
-    int status = !start(&t, options, world, &err) ? EXIT_BAD_INPUT : !train(&t, &err) ? EXIT_JOB_FAILED : 0;
+    int status = EXIT_BAD_INPUT;
+    if (start(&t, options, world, &err)) status = train(&t, &err) ? 0 : EXIT_JOB_FAILED;
     report_close(t.report);
     if (status) report_agreed(world, &err, status);
     for (int i = 0; i < COUNT_OF(t.moments); i++) weight_source_close(&t.moments[i]);

@@ -38,8 +38,8 @@ static Totals add_up(const Dataset *dataset) {
         SampleSize size = dataset_sample_size(dataset, id);
         t.tokens += size.rows, t.labelled += size.labelled, t.tiles += size.tiles, t.with_images += size.tiles > 0;
         t.most_tiles = max64(t.most_tiles, size.tiles), t.longest = max64(t.longest, size.rows);
-        t.cut += size.length > size.rows, t.tokens_cut += size.length - size.rows,
-            t.needed = max64(t.needed, size.length);
+        t.cut += size.length > size.rows, t.tokens_cut += size.length - size.rows;
+        t.needed = max64(t.needed, size.length);
         t.lengths[63 - __builtin_clzll(size.rows)]++;
     }
     return t;
@@ -182,13 +182,13 @@ int command_data(Options *options) {
     options->data.decode = options->decode || options->dump; /* a dump holds only samples that decode */
     Costs costs = {0};
     Tokenizer *tokenizer = tokenizer_open(options->model_name_or_path, &err);
-    Dataset *dataset = tokenizer && read_model_sizes(options, tokenizer, &costs, &err)
-                           ? dataset_open(&options->data, tokenizer, NULL, &err)
-                           : NULL;
+    bool has_model = tokenizer && read_model_sizes(options, tokenizer, &costs, &err);
+    Dataset *dataset = has_model ? dataset_open(&options->data, tokenizer, NULL, &err) : NULL;
     if (dataset) print_summary(options, dataset, costs);
     bool sound = dataset && check_evaluation_set(options, tokenizer, &err) &&
                  (options->show < 0 || show(dataset, tokenizer, options->show, &err));
-    int status = !sound ? EXIT_BAD_INPUT : options->dump && !dump(options, dataset, &err) ? EXIT_JOB_FAILED : 0;
+    int status = sound ? 0 : EXIT_BAD_INPUT;
+    if (sound && options->dump && !dump(options, dataset, &err)) status = EXIT_JOB_FAILED;
     dataset_close(dataset);
     tokenizer_close(tokenizer);
     return status ? error_report(&err, status) : 0;

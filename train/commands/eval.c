@@ -27,9 +27,10 @@ int command_eval(Options *options, World world) {
     Job job;
     Corpus corpus = {0};
     Error err;
-    bool started = job_open(&job, options, world, false, &err) && corpus_open(&corpus, &job, false, &err) &&
-                   job_prepare(&job, corpus.capacity, &err);
-    int status = !started ? EXIT_BAD_INPUT : evaluate(&job, &corpus, &err) ? 0 : EXIT_JOB_FAILED;
+    int status = EXIT_BAD_INPUT;
+    if (job_open(&job, options, world, false, &err) && corpus_open(&corpus, &job, false, &err) &&
+        job_prepare(&job, corpus.capacity, &err))
+        status = evaluate(&job, &corpus, &err) ? 0 : EXIT_JOB_FAILED;
     corpus_close(&corpus);
     job_close(&job);
     return status ? report_agreed(world, &err, status) : 0;

@@ -16,10 +16,9 @@ static bool check_holds_no_model(const char *folder, Error *err) {
 
 static int export(Options *options, unsigned use, Error *err) {
     ModelFiles files;
-    bool ready = model_files_open(&files, options, use, err) && check_holds_no_model(options->output_dir, err);
-    int status = !ready                                                    ? EXIT_BAD_INPUT
-                 : export_model(&files, options, options->output_dir, err) ? 0
-                                                                           : EXIT_JOB_FAILED;
+    int status = EXIT_BAD_INPUT;
+    if (model_files_open(&files, options, use, err) && check_holds_no_model(options->output_dir, err))
+        status = export_model(&files, options, options->output_dir, err) ? 0 : EXIT_JOB_FAILED;
     if (!status) printf("Wrote %s\n", options->output_dir);
     model_files_close(&files);
     return status;

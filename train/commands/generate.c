@@ -25,11 +25,12 @@ static bool add_from_line(Questions *questions, const Job *job, const char *line
     Strings images = {0};
     for (size_t i = 0; i < (json_is_array(image) ? json_array_size(image) : image != NULL); i++) {
         const char *name = json_string_value(json_is_array(image) ? json_array_get(image, i) : image);
-        if (!name) prompt = NULL;
-        if (name)
-            APPEND(images.items, images.count,
-                   format_string(
-                       "%s", path_join(path_exists(name) ? "" : path_parent(job->options->prompts).text, name).text));
+        if (!name) {
+            prompt = NULL;
+            break;
+        }
+        Path path = path_join(path_exists(name) ? "" : path_parent(job->options->prompts).text, name);
+        APPEND(images.items, images.count, format_string("%s", path.text));
     }
     bool ok = prompt ? add_question(questions, job, prompt, &images, err)
                      : fail(err, "a line must be {\"prompt\": text, \"image\": a path or a list of paths}");
@@ -94,9 +95,10 @@ static void print_answer(const Text *answer, bool as_json) {
 static bool generate(Job *job, Questions *questions, Error *err) {
     if (!read_questions(questions, job, err)) return false;
     Capacity most = {.rows = 1, .samples = 1};
-    for (const Pack *q = questions->packs; q < questions->packs + questions->count; q++)
-        most.rows = most.longest = max64(most.rows, q->rows + job->options->max_new_tokens),
+    for (const Pack *q = questions->packs; q < questions->packs + questions->count; q++) {
+        most.rows = most.longest = max64(most.rows, q->rows + job->options->max_new_tokens);
         most.tiles = max64(most.tiles, q->tiles);
+    }
     if (!job_prepare(job, most, err)) return false;
     job_load(job, NULL);
     watchdog_phase("generating", 0);

@@ -106,18 +106,22 @@ static bool replay(Replay *r, Error *err) {
            fail(err, "step %ld is not finite; --debug names the first tensor that is not", step.step);
 }
 
+static bool start(Replay *r, World world, Error *err) {
+    if (!open_run(r, err) || !job_open(&r->job, &r->options, world, true, err) ||
+        !corpus_open(&r->corpus, &r->job, true, err))
+        return false;
+    int64_t steps = total_steps(&r->options, &r->corpus);
+    if (r->asked->step > steps) return fail(err, "--step %ld: that run has %ld steps", r->asked->step, steps);
+    return find_start(r, world, err) && job_prepare(&r->job, r->corpus.capacity, err);
+}
+
 int command_replay(Options *options, World world) {
     if (world.ranks > 1)
         return report_agreed(world, &(Error){"replay runs as one process; start it without mpirun"}, EXIT_BAD_INPUT);
     Replay r = {.asked = options};
     Error err;
-    bool ready =
-        open_run(&r, &err) && job_open(&r.job, &r.options, world, true, &err) &&
-        corpus_open(&r.corpus, &r.job, true, &err) &&
-        (options->step <= total_steps(&r.options, &r.corpus) ||
-         fail(&err, "--step %ld: that run has %ld steps", options->step, total_steps(&r.options, &r.corpus))) &&
-        find_start(&r, world, &err) && job_prepare(&r.job, r.corpus.capacity, &err);
-    int status = !ready ? EXIT_BAD_INPUT : replay(&r, &err) ? 0 : EXIT_JOB_FAILED;
+    int status = EXIT_BAD_INPUT;
+    if (start(&r, world, &err)) status = replay(&r, &err) ? 0 : EXIT_JOB_FAILED;
     for (int i = 0; i < COUNT_OF(r.moments); i++) weight_source_close(&r.moments[i]);
     corpus_close(&r.corpus);
     job_close(&r.job);

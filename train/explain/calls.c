@@ -29,7 +29,9 @@ Label ranks_named(const RankSet *set) {
 static int in_order(const void *left, const void *right) {
     const Call *a = left, *b = right;
     int groups = strcmp(a->group, b->group);
-    return groups ? groups : a->number != b->number ? (a->number < b->number ? -1 : 1) : a->rank - b->rank;
+    if (groups) return groups;
+    if (a->number != b->number) return a->number < b->number ? -1 : 1;
+    return a->rank - b->rank;
 }
 
 void calls_sort(Calls *calls) {

@@ -121,7 +121,8 @@ static const Call *oldest_unfinished(const Calls *calls) {
     for (const Call *call = calls->items; call < calls->items + calls->count; call += calls_alike(calls, call)) {
         bool completed = true;
         for (int i = calls_alike(calls, call) - 1; i >= 0; i--) completed &= call[i].completed;
-        oldest = completed ? NULL : oldest ? oldest : call;
+        if (!oldest) oldest = call;
+        if (completed) oldest = NULL;
     }
     return oldest;
 }

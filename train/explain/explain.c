@@ -103,8 +103,10 @@ static bool read_file(Reading *reading, const char *path, Error *err) {
         ok = dumps_add(&reading->dumps, path, json, err);
     else if (ok && !json && text.data[0] == '{' && strstr(text.data, "\"collective_seq_id\""))
         ok = fail(err, "%s is a Flight Recorder dump, but cut short or damaged; copy it again", escaped(path).text);
-    else if (ok)
-        text_append(&reading->log, text.data, text.size), text_printf(&reading->log, "\n");
+    else if (ok) {
+        text_append(&reading->log, text.data, text.size);
+        text_append_string(&reading->log, "\n");
+    }
     reading->foreign_files++;
     json_decref(json);
     free(text.data);

@@ -179,8 +179,8 @@ static void explain_loader(const Paste *paste, Findings *findings) {
         if (match_number(&m, 1) != done || now < since) done = match_number(&m, 1), since = done ? now : 0;
         total = match_number(&m, 2), minutes = now - since;
     }
-    bool preparing = done >= 0 && done < total && paste->steps <= 0,
-         interrupted = match_count(&paste->flat, "KeyboardInterrupt");
+    bool preparing = done >= 0 && done < total && paste->steps <= 0;
+    bool interrupted = match_count(&paste->flat, "KeyboardInterrupt");
     bool on_workers = match_count(
         &paste->flat, "iflatmap_unordered | multiprocess(?:ing)?/(?:pool|connection|queues) | _try_get_data");
     if (preparing && (minutes > 0 || done == 0 || on_workers))

@@ -107,8 +107,10 @@ static bool explain_save(const Paste *paste, const RankSet *waiting, Findings *f
                           " | .* \\b (?:saving|writing) \\b .* (?:check|point|ckpt|model|state) ) .*";
     int64_t rank = -1, began = -1, timed_out = -1;
     bool saving = false;
-    for (Match m = match(&paste->lines, pattern); match_next(&m);)
-        saving = !match_text(&m, 3).text[0], began = seconds_of_day(match_text(&m, 1)), rank = match_number(&m, 2);
+    for (Match m = match(&paste->lines, pattern); match_next(&m);) {
+        saving = !match_text(&m, 3).text[0];
+        began = seconds_of_day(match_text(&m, 1)), rank = match_number(&m, 2);
+    }
     if (!saving || rank >= MOST_RANKS || (rank >= 0 && waiting->has[rank])) return false;
     for (Match m = match(&paste->flat, TIMEOUT); match_next(&m);)
         if (timed_out < 0) timed_out = seconds_of_day(match_text(&m, 2));
@@ -128,9 +130,8 @@ void explain_agreeing_timeouts(const Paste *paste, const Calls *calls, Findings 
     for (const Call *call = first; call < first + calls->count; call++)
         ranks_add(&waiting, call->rank), size = max64(size, implied_size(call));
     int alike = calls_alike(calls, first);
-    bool one_place = alike == calls->count ? !span_groups(first, alike) : alike == waiting.count,
-         scalar = first->in == 1;
-    bool everyone = one_place && size == waiting.count;
+    bool one_place = alike == calls->count ? !span_groups(first, alike) : alike == waiting.count;
+    bool everyone = one_place && size == waiting.count, scalar = first->in == 1;
     int shown = 0;
     for (const Call *call = first; call < first + calls->count && shown++ < 8; call += calls_alike(calls, call))
         calls_describe(call, calls_alike(calls, call), findings);
@@ -152,10 +153,8 @@ void explain_agreeing_timeouts(const Paste *paste, const Calls *calls, Findings 
                  "no mismatch is proved: the ranks wait at different numbers, or in different groups");
         note(&findings->unknown, "That the ranks diverged: calls can be compared only at one number of one group.");
     } else {
-        conclude(findings, best,
-                 everyone ? LOST_PEER | WRONG_PAIRING
-                 : best   ? LOST_PEER
-                          : absences,
+        int possible = best ? LOST_PEER : absences;
+        conclude(findings, best, everyone ? LOST_PEER | WRONG_PAIRING : possible,
                  "no mismatch is shown: %s %d ranks that time out agree on collective %s%s", everyone ? "all" : "the",
                  waiting.count, call_name(first).text, best ? ", and a save had begun" : "");
         if (everyone) note(&findings->unknown, "That the network is at fault, or that they meant the same tensor.");

@@ -62,9 +62,8 @@ static void store_whole(void *field, size_t size, int64_t value) {
 }
 
 static int64_t load_whole(const void *field, size_t size) {
-    return size == sizeof(bool)  ? *(const bool *)field
-           : size == sizeof(int) ? *(const int *)field
-                                 : *(const int64_t *)field;
+    if (size == sizeof(bool)) return *(const bool *)field;
+    return size == sizeof(int) ? *(const int *)field : *(const int64_t *)field;
 }
 
 int truth_of(const char *text) {

@@ -69,9 +69,12 @@ static void print_without_times(const char *line) {
 static bool print_lines(Path path, const char *prefix, Error *err) {
     Text text = {0};
     bool ok = file_read_all(path.text, 1 << 28, &text, err);
-    for (char *rest = text.data, *line; ok && text.size && (line = strtok_r(rest, "\n", &rest));)
-        if (starts_with(line, prefix) && !strstr(line, " fires at "))
-            printf("    "), print_without_times(line), puts("");
+    for (char *rest = text.data, *line; ok && text.size && (line = strtok_r(rest, "\n", &rest));) {
+        if (!starts_with(line, prefix) || strstr(line, " fires at ")) continue;
+        printf("    ");
+        print_without_times(line);
+        putchar('\n');
+    }
     free(text.data);
     return ok;
 }
@@ -93,7 +96,10 @@ bool run_lockstep(const Scenario *s, const char *fault, Error *err) {
     fflush(stdout);
     int status = s->ranks > 1 && WIRE_HAS_MPI ? train(s, true, fault) : -1;
     bool alone = status < 0 && s->ranks > 1;
-    if (alone && fault) return printf("  --fault %s is left out, since it needs MPI and mpirun.\n", fault), true;
+    if (alone && fault) {
+        printf("  --fault %s is left out, since it needs MPI and mpirun.\n", fault);
+        return true;
+    }
     if (status < 0 && (status = train(s, false, fault)) < 0) return fail(err, "cannot start `lockstep train`");
     printf("  `lockstep train%s%s` on %d rank%s%s exits %d:\n", fault ? " --fault " : "", fault ? fault : "", s->ranks,
            s->ranks == 1 ? "" : "s", alone ? "' packs, in one process for want of MPI or mpirun," : "", status);
