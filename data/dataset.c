@@ -159,10 +159,9 @@ static bool list_samples(Dataset *d, Error *err) {
     int shown = max64(0, bad->summary.size - 1); /* without the last newline */
     if (bad->count > bad->allowed)
         return fail(err,
-                    "%lld of %lld records are bad, and --max_bad_samples allows %lld; "
+                    "%ld of %ld records are bad, and --max_bad_samples allows %ld; "
                     "mend them, or raise it to skip them\n%.*s",
-                    (long long)bad->count, (long long)d->records.count, (long long)bad->allowed, shown,
-                    bad->summary.data);
+                    bad->count, d->records.count, bad->allowed, shown, bad->summary.data);
     for (int i = 0; i < d->sources.count; i++)
         if (!add_samples(d, &d->sources.items[i], err)) return false;
     if (d->n_samples == 0)

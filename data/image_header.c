@@ -113,6 +113,6 @@ bool image_header(const File *file, const Text *bytes, ImageHeader *header, Erro
     int64_t width = header->size.width, height = header->size.height;
     if (width == 0 || height == 0) return fail(err, "its header is cut short or damaged");
     return (max64(width, height) <= MAX_IMAGE_SIDE && width * height <= MAX_IMAGE_PIXELS) ||
-           fail(err, "it has %lld x %lld pixels, over the limit of %d a side and %d in all; shrink it",
-                (long long)width, (long long)height, MAX_IMAGE_SIDE, MAX_IMAGE_PIXELS);
+           fail(err, "it has %ld x %ld pixels, over the limit of %d a side and %d in all; shrink it", width, height,
+                MAX_IMAGE_SIDE, MAX_IMAGE_PIXELS);
 }

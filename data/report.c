@@ -65,9 +65,9 @@ static void warn_of_unseen_pictures(Dataset *d) {
     text_extend(&d->bad.warning, 0);
     if (count)
         text_printf(&d->bad.warning,
-                    "warning: %lld of the records, first %s, mention a picture that training will not see; pictures go "
+                    "warning: %ld of the records, first %s, mention a picture that training will not see; pictures go "
                     "under \"image\", one for each <image>\n",
-                    (long long)count, record_place(d, first).text);
+                    count, record_place(d, first).text);
 }
 
 void report_finish(Dataset *d, FaultGroup groups[CAUSES]) {
@@ -77,13 +77,12 @@ void report_finish(Dataset *d, FaultGroup groups[CAUSES]) {
     for (int cause = CAUSE_NONE + 1; cause < CAUSES; cause++) {
         FaultGroup *group = &groups[cause];
         if (group->count == 0) continue;
-        text_printf(summary, "  %s: %lld record%s; %s", EXPLANATIONS[cause].what, (long long)group->count,
+        text_printf(summary, "  %s: %ld record%s; %s", EXPLANATIONS[cause].what, group->count,
                     group->count == 1 ? "" : "s", EXPLANATIONS[cause].remedy);
         if (cause == CAUSE_TOO_LONG || cause == CAUSE_TOO_MANY_TILES)
-            text_printf(summary, " %lld", (long long)(cause == CAUSE_TOO_LONG ? group->longest : group->most_tiles));
+            text_printf(summary, " %ld", (cause == CAUSE_TOO_LONG ? group->longest : group->most_tiles));
         text_printf(summary, "\n%s", group->examples.data ? group->examples.data : "");
-        if (group->shown < group->count)
-            text_printf(summary, "    and %lld more\n", (long long)(group->count - group->shown));
+        if (group->shown < group->count) text_printf(summary, "    and %ld more\n", (group->count - group->shown));
         d->bad.abridged |= group->shown < group->count;
         free(group->examples.data);
     }

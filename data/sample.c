@@ -67,8 +67,8 @@ static int64_t lower_tiles(Sample *s, const Template *template) {
 static bool suggest_fewer_tiles(Sample *s, const Template *template, Fault *fault) {
     int64_t most = lower_tiles(s, template), images = s->record.visuals[VISUAL_IMAGE].count;
     if (fits_whole(s, template->options))
-        error_set(&fault->why, "%s, or %s %lld", fault->why.text, images ? "--max_dynamic_patch" : "--max_num_frame",
-                  (long long)most * max64(images, 1));
+        error_set(&fault->why, "%s, or %s %ld", fault->why.text, images ? "--max_dynamic_patch" : "--max_num_frame",
+                  most * max64(images, 1));
     return false;
 }
 
@@ -82,8 +82,8 @@ static bool check_tokens(const Sample *s, const Template *template, Fault *fault
     if (template->options->tile_tokens > 0 && slots != s->sequence.tiles * template->options->tile_tokens)
         return blame(fault, CAUSE_SLOTS, "its text holds <IMG_CONTEXT>, so the image slots do not match the tiles");
     return template->options->vocabulary <= 0 || highest < template->options->vocabulary ||
-           blame(fault, CAUSE_VOCABULARY, "it has token %d, but the model's table has %lld rows", highest,
-                 (long long)template->options->vocabulary);
+           blame(fault, CAUSE_VOCABULARY, "it has token %d, but the model's table has %ld rows", highest,
+                 template->options->vocabulary);
 }
 
 /* Nothing predicts the first row, so its label does not count. */
@@ -121,8 +121,8 @@ static bool cut(Sample *s, const Template *template, Fault *fault) {
     }
     if (has_room_for_tiles(o, tiles)) return true;
     fault->cause = CAUSE_TOO_MANY_TILES;
-    error_set(&fault->why, "it has %d tiles, and a pack holds %lld; it needs --num_images_expected %d", tiles,
-              (long long)o->num_images_expected, tiles);
+    error_set(&fault->why, "it has %d tiles, and a pack holds %ld; it needs --num_images_expected %d", tiles,
+              o->num_images_expected, tiles);
     return suggest_fewer_tiles(s, template, fault);
 }
 

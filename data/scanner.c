@@ -141,8 +141,8 @@ bool scan_records(const File *file, Encoding *encoding, Spans *appended, Error *
         progress_show("reading records", at + size, file->size);
     }
     if (ok && s.arrays) /* there is no telling how many records are lost */
-        ok = fail(err, "%s:%lld: the array never ends; the file is cut short, or a bracket or quote is missing here",
-                  escaped(file->path).text, (long long)(s.in_record ? s.span.line : s.line));
+        ok = fail(err, "%s:%ld: the array never ends; the file is cut short, or a bracket or quote is missing here",
+                  escaped(file->path).text, (s.in_record ? s.span.line : s.line));
     if (ok && s.in_record) close_record(&s);
     *encoding = s.encoding;
     free(block.data);

@@ -116,7 +116,7 @@ static void write_visual(Writer *w, int kind, bool label_text) {
     visual->first_tile = w->out->tiles;
     if (kind == VISUAL_IMAGE) write_image(w, visual->tiles, label_text);
     for (int64_t frame = 1; kind == VISUAL_VIDEO && frame <= visual->tiles; frame++) {
-        text_printf(&w->pending, "%sFrame-%lld: ", frame > 1 ? "\n" : "", (long long)frame);
+        text_printf(&w->pending, "%sFrame-%ld: ", frame > 1 ? "\n" : "", frame);
         write_image(w, 1, label_text);
     }
 }

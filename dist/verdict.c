@@ -90,11 +90,10 @@ Label name_ranks(const int *ranks, int count) {
 }
 
 Label describe_place(const Place *place) {
-    Label step =
-        place->step > 0 ? label("step %lld (%s)", (long long)place->step, place->phase) : label("%s", place->phase);
+    Label step = place->step > 0 ? label("step %ld (%s)", place->step, place->phase) : label("%s", place->phase);
     if (!place->kind[0]) return step;
-    return label("%s, %s operation %lld (%s%s%s)", step.text, place->inside ? "in" : "after", (long long)place->serial,
-                 place->kind, place->unit[0] ? " " : "", place->unit);
+    return label("%s, %s operation %ld (%s%s%s)", step.text, place->inside ? "in" : "after", place->serial, place->kind,
+                 place->unit[0] ? " " : "", place->unit);
 }
 
 static Label what_happened(Cause cause, const Status *culprit) {

@@ -65,7 +65,7 @@ static void imply_swift(Options *options, const char *model_as_typed) {
     if (getenv("INPUT_SIZE")) flag_imply(options, "force_image_size", getenv("INPUT_SIZE"));
     imply_swift_from_model(options);
     if (options->data.use_packed_ds) /* it has no limit on tiles but the length, and a tile takes at least a token */
-        flag_imply(options, "num_images_expected", label("%lld", (long long)options->data.max_packed_tokens).text);
+        flag_imply(options, "num_images_expected", label("%ld", options->data.max_packed_tokens).text);
     const char *name = model_as_typed + strlen(path_parent(model_as_typed).text);
     flag_imply(options, "output_dir", label("output/%s", *name == '/' ? name + 1 : model_as_typed).text);
 }
@@ -115,8 +115,8 @@ static bool check_lora(const Options *options, Error *err) {
 }
 
 static bool check_order(const char *low_name, int64_t low, const char *high_name, int64_t high, Error *err) {
-    return low <= high || fail(err, "--%s %lld is above --%s %lld; lower the first or raise the second", low_name,
-                               (long long)low, high_name, (long long)high);
+    return low <= high ||
+           fail(err, "--%s %ld is above --%s %ld; lower the first or raise the second", low_name, low, high_name, high);
 }
 
 static bool check_count(const char *name, double value, Error *err) {
@@ -174,16 +174,15 @@ static bool settle_accumulation(Options *options, int ranks, Error *err) {
         options->gradient_accumulation_steps = ceil_div(global ? global : SWIFT_BATCH, at_once);
     if (!global || global == at_once * options->gradient_accumulation_steps) return true;
     return fail(err,
-                "a step of %lld (--global_batch_size, or train_batch_size in the ZeRO file) is not %d ranks x "
-                "--per_device_train_batch_size %lld x --gradient_accumulation_steps %lld; change one of them",
-                (long long)global, ranks, (long long)options->per_device_train_batch_size,
-                (long long)options->gradient_accumulation_steps);
+                "a step of %ld (--global_batch_size, or train_batch_size in the ZeRO file) is not %d ranks x "
+                "--per_device_train_batch_size %ld x --gradient_accumulation_steps %ld; change one of them",
+                global, ranks, options->per_device_train_batch_size, options->gradient_accumulation_steps);
 }
 
 bool options_for_ranks(Options *options, int ranks, Error *err) {
     if (command_is(options, "train plan eval") && ranks % options->expert_parallel_size != 0)
-        return fail(err, "--expert_parallel_size %lld does not divide the %d ranks; give a divisor of that number",
-                    (long long)options->expert_parallel_size, ranks);
+        return fail(err, "--expert_parallel_size %ld does not divide the %d ranks; give a divisor of that number",
+                    options->expert_parallel_size, ranks);
     return !command_is(options, "train plan data eval") || settle_accumulation(options, ranks, err);
 }
 

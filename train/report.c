@@ -141,8 +141,8 @@ void report_say(Report *report, const char *format, ...) {
 static Label time_left(const Report *report, const StepReport *step) {
     int64_t timed = step->step - report->first_step; /* the first step warms up, and is left out when it can be */
     double each = timed > 0 ? (clock_seconds() - report->first_step_end) / (double)timed : step->step_seconds;
-    long long seconds = llround(each * (double)(report->total_steps - step->step));
-    return label("%lld:%02lld:%02lld", seconds / 3600, seconds / 60 % 60, seconds % 60);
+    int64_t seconds = llround(each * (double)(report->total_steps - step->step));
+    return label("%ld:%02ld:%02ld", seconds / 3600, seconds / 60 % 60, seconds % 60);
 }
 
 static double tokens_per_second(const StepReport *step) {
@@ -151,9 +151,9 @@ static double tokens_per_second(const StepReport *step) {
 
 static Label progress_line(const Report *report, const StepReport *step, double loss, const char *more) {
     Label peak = step->share_of_peak > 0 ? label("  %.0f%% of peak", 100 * step->share_of_peak) : (Label){""};
-    return label("step %lld/%lld  loss %.4f%s  %.0f tok/s%s  %s  %s left", (long long)step->step,
-                 (long long)report->total_steps, loss, more, tokens_per_second(step), peak.text,
-                 human_bytes((double)step->memory_bytes).text, time_left(report, step).text);
+    return label("step %ld/%ld  loss %.4f%s  %.0f tok/s%s  %s  %s left", step->step, report->total_steps, loss, more,
+                 tokens_per_second(step), peak.text, human_bytes((double)step->memory_bytes).text,
+                 time_left(report, step).text);
 }
 
 /* Appends a line of JSON, and sends the same numbers to TensorBoard under the prefix. */
@@ -162,7 +162,7 @@ static bool write_scalars(Report *report, File *file, const char *prefix, int64_
     Text line = {0};
     Label *tags = NEW(Label, count);
     Scalar *tagged = NEW(Scalar, count);
-    text_printf(&line, "{\"step\": %lld", (long long)step);
+    text_printf(&line, "{\"step\": %ld", step);
     for (int i = 0; i < count; i++) {
         double value = scalars[i].value;
         bool is_count = value == floor(value) && fabs(value) < 1e15;
@@ -233,7 +233,7 @@ bool report_step(Report *report, const StepReport *step, Error *err) {
 
 bool report_evaluation(Report *report, int64_t step, double loss, Error *err) {
     if (!report) return true;
-    report_say(report, "step %lld/%lld  held-out loss %.4f", (long long)step, (long long)report->total_steps, loss);
+    report_say(report, "step %ld/%ld  held-out loss %.4f", step, report->total_steps, loss);
     remember(report,
              json_pack("{sI sf so?}", "step", (json_int_t)step, "epoch", report->epoch, "eval_loss", json_real(loss)));
     File *file = &report->evaluations;
@@ -257,12 +257,10 @@ static void format_state(const Report *report, Text *state) {
         {"save_steps", interval_steps(options->save_steps, report->total_steps)},
     };
     text_printf(state, "{\n  \"epoch\": %s,\n", json_number_text(report->epoch).text);
-    for (int i = 0; i < COUNT_OF(counts); i++)
-        text_printf(state, "  \"%s\": %lld,\n", counts[i].key, (long long)counts[i].value);
+    for (int i = 0; i < COUNT_OF(counts); i++) text_printf(state, "  \"%s\": %ld,\n", counts[i].key, counts[i].value);
     text_printf(
-        state,
-        "  \"stateful_callbacks\": {\"lockstep\": {\"loss_sum\": %.16e, \"updates\": %lld, \"skipped\": %lld}},\n",
-        report->window.loss_sum, (long long)report->window.updates, (long long)report->window.skipped);
+        state, "  \"stateful_callbacks\": {\"lockstep\": {\"loss_sum\": %.16e, \"updates\": %ld, \"skipped\": %ld}},\n",
+        report->window.loss_sum, report->window.updates, report->window.skipped);
     text_printf(state, "  \"log_history\": [%s\n  ]\n}\n", report->history.size ? report->history.data : "");
 }
 

@@ -28,8 +28,8 @@ static bool read_model_sizes(Options *options, const Tokenizer *tokenizer, Costs
 }
 
 typedef struct {
-    long long samples, tokens, labelled, tiles, with_images, most_tiles, longest, cut, tokens_cut, needed;
-    long long lengths[BINS]; /* bin b counts those of 2^b tokens or more, and fewer than twice that */
+    int64_t samples, tokens, labelled, tiles, with_images, most_tiles, longest, cut, tokens_cut, needed;
+    int64_t lengths[BINS]; /* bin b counts those of 2^b tokens or more, and fewer than twice that */
 } Totals;
 
 static Totals add_up(const Dataset *dataset) {
@@ -46,19 +46,19 @@ static Totals add_up(const Dataset *dataset) {
 }
 
 static void print_totals(const Totals *t) {
-    printf("samples   %lld, of which %lld with images\n", t->samples, t->with_images);
-    printf("tokens    %lld, a mean of %.1f and at most %lld a sample\n", t->tokens, (double)t->tokens / t->samples,
+    printf("samples   %ld, of which %ld with images\n", t->samples, t->with_images);
+    printf("tokens    %ld, a mean of %.1f and at most %ld a sample\n", t->tokens, (double)t->tokens / t->samples,
            t->longest);
-    printf("labelled  %lld tokens, %.2f%%\n", t->labelled, 100.0 * t->labelled / t->tokens);
-    printf("tiles     %lld, at most %lld a sample\n", t->tiles, t->most_tiles);
+    printf("labelled  %ld tokens, %.2f%%\n", t->labelled, 100.0 * t->labelled / t->tokens);
+    printf("tiles     %ld, at most %ld a sample\n", t->tiles, t->most_tiles);
     if (t->cut)
-        printf("cut       %lld of the samples, by %lld tokens in all; a length of %lld would cut none\n", t->cut,
+        printf("cut       %ld of the samples, by %ld tokens in all; a length of %ld would cut none\n", t->cut,
                t->tokens_cut, t->needed);
     else
         printf("cut       none\n");
-    for (long long bin = 0, seen = 0; seen < t->samples; seen += t->lengths[bin++]) {
+    for (int64_t bin = 0, seen = 0; seen < t->samples; seen += t->lengths[bin++]) {
         if (seen + t->lengths[bin] == 0) continue;
-        printf("%-9s %6lld to %6lld %9lld ", seen ? "" : "lengths", 1LL << bin, (2LL << bin) - 1, t->lengths[bin]);
+        printf("%-9s %6ld to %6ld %9ld ", seen ? "" : "lengths", 1L << bin, (2L << bin) - 1, t->lengths[bin]);
         for (int64_t i = 0; i < ceil_div(BAR_WIDTH * t->lengths[bin], t->samples); i++) putchar('#');
         putchar('\n');
     }
@@ -73,15 +73,13 @@ static void print_epoch(const Options *options, const Dataset *dataset, Costs co
                             .tile_cost = costs.tile};
     Schedule *schedule = schedule_create(dataset, &step);
     ScheduleSize size = schedule_size(schedule);
-    if (data->split_dataset_ratio > 0)
-        printf("held out  %lld samples\n", (long long)(dataset_samples(dataset) - size.samples));
+    if (data->split_dataset_ratio > 0) printf("held out  %ld samples\n", (dataset_samples(dataset) - size.samples));
     if (data->use_packed_ds)
-        printf("packs     %lld of %lld tokens, fill %.2f%%; the most tiles in one is %lld, of %lld allowed\n",
-               (long long)size.packs, (long long)data->max_packed_tokens,
-               100.0 * size.tokens / size.packs / data->max_packed_tokens, (long long)size.capacity.tiles,
-               (long long)data->num_images_expected);
-    printf("steps     %lld an epoch at --world_size %lld, with a mean of %.1f samples\n", (long long)size.steps,
-           (long long)options->world_size, (double)size.samples / size.steps);
+        printf("packs     %ld of %ld tokens, fill %.2f%%; the most tiles in one is %ld, of %ld allowed\n", size.packs,
+               data->max_packed_tokens, 100.0 * size.tokens / size.packs / data->max_packed_tokens, size.capacity.tiles,
+               data->num_images_expected);
+    printf("steps     %ld an epoch at --world_size %ld, with a mean of %.1f samples\n", size.steps, options->world_size,
+           (double)size.samples / size.steps);
     if (costs.row > 0 && options->world_size > 1)
         printf("balance   the slowest rank has an estimated %.2f%% more work than the mean\n",
                100 * (schedule_imbalance(schedule, options->world_size) - 1));
@@ -89,8 +87,8 @@ static void print_epoch(const Options *options, const Dataset *dataset, Costs co
 }
 
 static void print_bad(const BadSamples *bad) {
-    printf("bad       %lld records skipped, of %lld allowed\n%s%s", (long long)bad->count, (long long)bad->allowed,
-           bad->summary.data, bad->warning.data);
+    printf("bad       %ld records skipped, of %ld allowed\n%s%s", bad->count, bad->allowed, bad->summary.data,
+           bad->warning.data);
 }
 
 static void print_summary(const Options *options, const Dataset *dataset, Costs costs) {
@@ -108,7 +106,7 @@ static bool check_evaluation_set(const Options *options, const Tokenizer *tokeni
     data.meta_path = options->eval_meta_path, data.dataset = options->val_dataset;
     Dataset *dataset = dataset_open(&data, tokenizer, NULL, err);
     if (!dataset) return fail_within(err, "the evaluation set");
-    printf("\nevaluation set: %lld samples\n", (long long)dataset_samples(dataset));
+    printf("\nevaluation set: %ld samples\n", dataset_samples(dataset));
     print_bad(dataset_bad_samples(dataset));
     dataset_close(dataset);
     return true;
@@ -124,11 +122,10 @@ static void print_text(const Text *text) {
 static bool show(const Dataset *dataset, const Tokenizer *tokenizer, int64_t id, Error *err) {
     Pack pack;
     if (id >= dataset_samples(dataset))
-        return fail(err, "--show %lld: the samples are numbered 0 to %lld", (long long)id,
-                    (long long)dataset_samples(dataset) - 1);
+        return fail(err, "--show %ld: the samples are numbered 0 to %ld", id, dataset_samples(dataset) - 1);
     if (!dataset_load(dataset, id, &pack, err)) return false;
-    printf("\nsample %lld, %s: %d tokens, %d tiles; labelled text is in [[ ]]\n", (long long)id,
-           dataset_place(dataset, id).text, pack.rows, pack.tiles);
+    printf("\nsample %ld, %s: %d tokens, %d tiles; labelled text is in [[ ]]\n", id, dataset_place(dataset, id).text,
+           pack.rows, pack.tiles);
     Text text = {0};
     int32_t slot = tokenizer_added_id(tokenizer, "<IMG_CONTEXT>");
     for (int32_t row = 0, end; row < pack.rows; row = end) {
@@ -150,10 +147,10 @@ static bool dump_sample(const Options *options, const Pack *pack, File *lines, E
     for (int32_t i = 0; i < pack->rows; i++) text_printf(&line, i ? ", %d" : "{\"input_ids\": [%d", pack->tokens[i]);
     for (int32_t i = 0; i < pack->rows; i++) text_printf(&line, i ? ", %d" : "], \"labels\": [%d", pack->labels[i]);
     text_printf(&line, "], \"tiles\": %d}\n", pack->tiles);
-    long long side = options->data.force_image_size;
-    text_printf(&picture, "P6\n%lld %lld\n255\n", side, side * pack->tiles);
+    int64_t side = options->data.force_image_size;
+    text_printf(&picture, "P6\n%ld %ld\n255\n", side, side * pack->tiles);
     text_append(&picture, pack->pixels, 3 * side * side * pack->tiles);
-    Path path = path_join(options->dump, label("%lld.ppm", (long long)pack->samples[0].id).text);
+    Path path = path_join(options->dump, label("%ld.ppm", pack->samples[0].id).text);
     bool ok = file_append(lines, line.data, line.size, err) &&
               (pack->tiles == 0 || file_write_all(path.text, picture.data, picture.size, err));
     free(line.data), free(picture.data);

@@ -70,13 +70,13 @@ bool calls_differ(const Call *calls, int count) {
 }
 
 Label call_name(const Call *call) {
-    return label("number %lld%s%s", (long long)call->number, call->group[0] ? " of group " : "", call->group);
+    return label("number %ld%s%s", call->number, call->group[0] ? " of group " : "", call->group);
 }
 
 static Label call_text(const Call *call) {
     Label text = label("%s", call->operation);
-    if (call->in >= 0) text = label("%s of %lld element%s", text.text, (long long)call->in, call->in == 1 ? "" : "s");
-    if (call->out != call->in) text = label("%s into %lld", text.text, (long long)call->out);
+    if (call->in >= 0) text = label("%s of %ld element%s", text.text, call->in, call->in == 1 ? "" : "s");
+    if (call->out != call->in) text = label("%s into %ld", text.text, call->out);
     return call->type[0] ? label("%s (%s)", text.text, call->type) : text;
 }
 

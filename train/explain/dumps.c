@@ -96,12 +96,12 @@ static void describe_history(const GroupCalls *group, const Call *end, Findings 
         for (int i = 0; i < count; i++) completed &= call[i].completed;
     }
     if (!first) return;
-    note(&findings->follows, "Numbers %lld to %lld match in type and size%s.", (long long)first->number,
-         (long long)last->number, completed ? ", and completed" : "");
+    note(&findings->follows, "Numbers %ld to %ld match in type and size%s.", first->number, last->number,
+         completed ? ", and completed" : "");
     note(&findings->unknown, "That those carried the same tensors: a dump does not say which tensor it was.");
     if (!completed) note(&findings->unknown, "That those succeeded: not all are marked as completed.");
     if (first->number > 1)
-        note(&findings->unknown, "Anything before number %lld, which the dumps have lost.", (long long)first->number);
+        note(&findings->unknown, "Anything before number %ld, which the dumps have lost.", first->number);
 }
 
 static bool explain_divergence(const GroupCalls *group, Findings *findings) {

@@ -32,8 +32,8 @@ static bool compare_lists(const Match *m, int64_t rank, Findings *findings) {
         if (first < 0 && pair[0] != pair[1]) first = at, values[0] = pair[0], values[1] = pair[1];
     }
     if (first >= 0)
-        note(&findings->follows, "The lists first differ at index %lld: rank 0 has %lld and rank %lld has %lld.",
-             (long long)first, (long long)values[0], (long long)rank, (long long)values[1]);
+        note(&findings->follows, "The lists first differ at index %ld: rank 0 has %ld and rank %ld has %ld.", first,
+             values[0], rank, values[1]);
     return true;
 }
 
@@ -53,7 +53,7 @@ static void explain_deepspeed(const Paste *paste, Findings *findings) {
         else if (match_number(&m, 3) > 100000000)
             garbage = true;
         else if (match_number(&m, 3) >= 0)
-            note(&findings->follows, "rank %lld recorded %s module calls, and rank 0 recorded %s.", (long long)rank,
+            note(&findings->follows, "rank %ld recorded %s module calls, and rank 0 recorded %s.", rank,
                  match_text(&m, 4).text, match_text(&m, 3).text);
     }
     if (!ranks.count) return;
@@ -139,11 +139,10 @@ static void explain_start_up(const Paste *paste, Findings *findings) {
     for (const Communicator *c = all; c < all + count; c++) {
         RankSet absent = ranks_without(&c->began, c->size);
         if (c->completed) {
-            note(&findings->follows, "A communicator of %lld ranks finished its start-up.", (long long)c->size);
+            note(&findings->follows, "A communicator of %ld ranks finished its start-up.", c->size);
             continue;
         }
-        conclude(findings, RENDEZVOUS, 0, "NCCL's start-up of a %lld-rank communicator is not seen to finish",
-                 (long long)c->size);
+        conclude(findings, RENDEZVOUS, 0, "NCCL's start-up of a %ld-rank communicator is not seen to finish", c->size);
         note(&findings->follows, "Of its ranks, %s began start-up and none is seen to finish; %s.",
              ranks_named(&c->began).text,
              absent.count ? label("there is no line from %s", ranks_named(&absent).text).text : "none is missing");
@@ -185,9 +184,8 @@ static void explain_loader(const Paste *paste, Findings *findings) {
         &paste->flat, "iflatmap_unordered | multiprocess(?:ing)?/(?:pool|connection|queues) | _try_get_data");
     if (preparing && (minutes > 0 || done == 0 || on_workers))
         conclude(findings, minutes > 0 ? LOADER : 0, LOADER,
-                 "the job %s in preprocessing, before training, at %lld of %lld examples",
-                 minutes > 0 ? label("stood still for %lld minutes", (long long)minutes).text : "was last seen",
-                 (long long)done, (long long)total);
+                 "the job %s in preprocessing, before training, at %ld of %ld examples",
+                 minutes > 0 ? label("stood still for %ld minutes", minutes).text : "was last seen", done, total);
     else if ((interrupted && on_workers) || match_count(&paste->flat, "DataLoader timed out"))
         conclude(findings, 0, LOADER, "a process was waiting on its data workers");
     else
@@ -225,7 +223,7 @@ static void explain_cut_image(const Paste *paste, Findings *findings) {
 static void explain_asides(const Paste *paste, Findings *findings) {
     if (paste->steps >= 0)
         note(&findings->follows, "By the progress bar, %s.",
-             paste->steps ? label("step %lld had finished", (long long)paste->steps).text : "no step had finished");
+             paste->steps ? label("step %ld had finished", paste->steps).text : "no step had finished");
     int stopped = match_count(&paste->flat, "Sending process \\d+ closing signal SIGTERM");
     if (stopped)
         note(&findings->follows, "The launcher then stopped %d other process%s.", stopped, stopped > 1 ? "es" : "");

@@ -114,8 +114,8 @@ static bool explain_save(const Paste *paste, const RankSet *waiting, Findings *f
     if (!saving || rank >= MOST_RANKS || (rank >= 0 && waiting->has[rank])) return false;
     for (Match m = match(&paste->flat, TIMEOUT); match_next(&m);)
         if (timed_out < 0) timed_out = seconds_of_day(match_text(&m, 2));
-    Label gap = began < 0 || timed_out < 0 ? label("before")
-                                           : label("%lld s before", (long long)(timed_out - began + 86400) % 86400);
+    Label gap =
+        began < 0 || timed_out < 0 ? label("before") : label("%ld s before", (timed_out - began + 86400) % 86400);
     note(&findings->follows, "%s was last seen starting a save, %s the first timeout.",
          rank < 0 ? "Some rank" : label("rank %d", (int)rank).text, gap.text);
     note(&findings->unknown,
@@ -173,8 +173,8 @@ static void explain_dump_signals(const Paste *paste, const Call *stuck, Findings
         int64_t enqueued = match_number(&m, 5);
         if (!stuck->group[0] || enqueued < 0) continue;
         if (strcmp(match_text(&m, 3).text, stuck->group) != 0)
-            note(&findings->follows, "The counters %lld/%lld in a dump signal belong to another group, group %s.",
-                 (long long)enqueued, (long long)match_number(&m, 6), match_text(&m, 3).text);
+            note(&findings->follows, "The counters %ld/%ld in a dump signal belong to another group, group %s.",
+                 enqueued, match_number(&m, 6), match_text(&m, 3).text);
         else if (enqueued < stuck->number && enqueued == match_number(&m, 6))
             ranks_add(&behind, rank_of(&m, 4));
     }
@@ -189,11 +189,10 @@ void explain_timeout_context(const Paste *paste, const Calls *calls, Findings *f
     for (Match m = match(&paste->flat, TIMEOUT); match_next(&m); prints++)
         milliseconds = max64(milliseconds, match_number(&m, 10));
     if (milliseconds >= 0)
-        note(&findings->follows, "The wait lasted %lld s. The log shows %d timeout%s, printed %d time%s in all.",
-             (long long)milliseconds / 1000, calls->count, calls->count > 1 ? "s" : "", prints, prints > 1 ? "s" : "");
+        note(&findings->follows, "The wait lasted %ld s. The log shows %d timeout%s, printed %d time%s in all.",
+             milliseconds / 1000, calls->count, calls->count > 1 ? "s" : "", prints, prints > 1 ? "s" : "");
     for (const Call *call = calls->items; call < calls->items + calls->count; call++) {
-        if (implied_size(call))
-            note(&findings->follows, "The sizes imply a group of %lld ranks.", (long long)implied_size(call));
+        if (implied_size(call)) note(&findings->follows, "The sizes imply a group of %ld ranks.", implied_size(call));
         if (!call->group[0] && calls->count > 1)
             note(&findings->unknown, "That the lines are from one group: they do not all say.");
     }
