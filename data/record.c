@@ -6,7 +6,6 @@
 #include <strings.h>
 
 #include "base/memory.h"
-#include "base/number.h"
 
 /* Who speaks. The first four are the roles; the tools' turns become those of the assistant and of the user. */
 enum { TOOL_CALL = ROLE_PLAIN + 1, TOOL_RESPONSE, SPEAKERS };

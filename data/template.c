@@ -5,7 +5,6 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
-#include "base/number.h"
 
 #define TURN_END "<|im_end|>\n"
 

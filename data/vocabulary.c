@@ -8,7 +8,6 @@
 #include "base/hash.h"
 #include "base/json.h"
 #include "base/memory.h"
-#include "base/number.h"
 
 enum { MAX_TOKEN_ID = 1 << 24, MERGES_FILE_LIMIT = 256 << 20 };
 

@@ -1,6 +1,5 @@
 #include "dist/agree.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 

@@ -1,5 +1,4 @@
 /* The executor's local half: the ordering of every operation, and those that need no other rank. */
-#include "base/progress.h"
 #include "dist/engine.h"
 
 static int64_t serial; /* operations that this process has issued */

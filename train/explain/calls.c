@@ -1,7 +1,6 @@
 /* Compares PyTorch's collectives across ranks, whether they come from timeouts or from dumps. */
 #include <stdlib.h>
 
-#include "base/memory.h"
 #include "dist/verdict.h"
 #include "train/explain/explain.h"
 

@@ -1,7 +1,6 @@
 /* Failures of the peer's data path: a length limit that cuts through an image, and a forked worker that freezes. */
 #include <pthread.h>
 #include <signal.h>
-#include <stdlib.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
