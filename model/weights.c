@@ -50,9 +50,25 @@ static Shape shape_in_model(const Parameters *p, const Tensor *t) {
     return (Shape){3, {1, 1 + grid * grid, p->config.vision.width}};
 }
 
-/* Some tools save a tied head, and RoPE's frequencies, although neither is a parameter. */
-static bool is_derived(const Parameters *p, const char *name) {
-    return ends_with(name, ".rotary_emb.inv_freq") || (p->config.text.tied && ends_with(name, "lm_head.weight"));
+/* A head that is saved beside a tied table is left unread, so it must be a copy. Rows are compared at intervals. */
+static bool check_tied_head(const Parameters *p, TensorFiles *files, bool in_adapter, const StoredTensor *head,
+                            Error *err) {
+    const Tensor *tokens = &p->tensors[p->info[buffer_of(p, p->tokens)].tensors.first];
+    const StoredTensor *table = tensor_find(files, tensor_name(tokens, in_adapter));
+    bool same = table && shapes_equal(table->shape, head->shape);
+    int64_t size = shape_elements(head->shape);
+    for (int64_t at = 0; same && at < size; at += ceil_div(size, 64)) {
+        float a[256], b[256];
+        int64_t count = min64(COUNT_OF(a), size - at);
+        if (!tensor_read(files, head, at, count, TYPE_F32, a, err) ||
+            !tensor_read(files, table, at, count, TYPE_F32, b, err))
+            return false;
+        for (int64_t i = 0; i < count; i++) same &= a[i] == b[i];
+    }
+    return same || fail(err,
+                        "%s: tensor %s differs from the token table, to which the config ties it; "
+                        "use a model with tie_word_embeddings false",
+                        files->paths[head->file], escaped(head->name).text);
 }
 
 static bool check_tensor(const Parameters *p, const TensorFiles *files, const Tensor *t, const char *name, Need need,
@@ -69,7 +85,17 @@ static bool check_tensor(const Parameters *p, const TensorFiles *files, const Te
                 shape_label(shape_in_model(p, t)).text);
 }
 
-static bool check(const Parameters *p, const TensorFiles *files, bool in_adapter,
+/* Some tools save a tied head, and RoPE's frequencies, although neither is a parameter. */
+static bool check_surplus(const Parameters *p, TensorFiles *files, bool in_adapter, const StoredTensor *stored,
+                          Error *err) {
+    if (p->config.text.tied && ends_with(stored->name, "lm_head.weight"))
+        return check_tied_head(p, files, in_adapter, stored, err);
+    return ends_with(stored->name, ".rotary_emb.inv_freq") ||
+           fail(err, "%s: tensor %s has no place in this model; check that the weights belong to this config",
+                files->paths[stored->file], escaped(stored->name).text);
+}
+
+static bool check(const Parameters *p, TensorFiles *files, bool in_adapter,
                   Need (*need)(const Parameters *, int buffer), Error *err) {
     if (!files->n_files) return fail(err, "the index of the weights names no file; download it again");
     bool *used = NEW(bool, files->count), ok = true;
@@ -78,9 +104,7 @@ static bool check(const Parameters *p, const TensorFiles *files, bool in_adapter
         if (wanted) ok = check_tensor(p, files, t, tensor_name(t, in_adapter), wanted, used, err);
     }
     for (int64_t i = 0; ok && i < files->count; i++)
-        if (!used[i] && !is_derived(p, files->tensors[i].name))
-            ok = fail(err, "%s: tensor %s has no place in this model; check that the weights belong to this config",
-                      files->paths[files->tensors[i].file], escaped(files->tensors[i].name).text);
+        if (!used[i]) ok = check_surplus(p, files, in_adapter, &files->tensors[i], err);
     free(used);
     return ok;
 }
@@ -89,13 +113,13 @@ static Need model_needs(const Parameters *p, int b) { return p->info[b].is_adapt
 static Need adapter_needs(const Parameters *p, int b) { return p->info[b].is_adapters ? NEEDED : OPTIONAL; }
 static Need state_needs(const Parameters *p, int b) { return p->buffers[b].trained ? NEEDED : OPTIONAL; }
 
-bool weights_check_model(const Parameters *p, const TensorFiles *files, Error *err) {
+bool weights_check_model(const Parameters *p, TensorFiles *files, Error *err) {
     return check(p, files, false, model_needs, err);
 }
-bool weights_check_adapter(const Parameters *p, const TensorFiles *files, Error *err) {
+bool weights_check_adapter(const Parameters *p, TensorFiles *files, Error *err) {
     return check(p, files, true, adapter_needs, err);
 }
-bool weights_check_state(const Parameters *p, const TensorFiles *files, Error *err) {
+bool weights_check_state(const Parameters *p, TensorFiles *files, Error *err) {
     return check(p, files, has_adapters(p), state_needs, err);
 }
 

@@ -18,9 +18,9 @@ static inline const char *tensor_name(const Tensor *t, bool in_adapter) {
 }
 
 /* Fail unless the files hold exactly the expected tensors, each in its shape. The message names the tensor. */
-bool weights_check_model(const Parameters *parameters, const TensorFiles *files, Error *err);
-bool weights_check_adapter(const Parameters *parameters, const TensorFiles *files, Error *err);
-bool weights_check_state(const Parameters *parameters, const TensorFiles *files, Error *err);
+bool weights_check_model(const Parameters *parameters, TensorFiles *files, Error *err);
+bool weights_check_adapter(const Parameters *parameters, TensorFiles *files, Error *err);
+bool weights_check_state(const Parameters *parameters, TensorFiles *files, Error *err);
 
 /* Fills `out` with a range of a buffer. The gaps between tensors are zero. */
 bool weights_read(const Parameters *parameters, WeightSource *source, int buffer, Range range, Type type, void *out,

@@ -11,11 +11,20 @@ static const char MANIFEST[] = "manifest.txt", POSITION[] = "state/position.json
 static const char *const state_stems[] = {
     [FIELD_WEIGHTS] = "master", [FIELD_MOMENT1] = "moment1", [FIELD_MOMENT2] = "moment2"};
 
+/* What the config says of the arithmetic that the tensors' shapes do not. */
+static Label describe_config(const Config *c) {
+    const TextConfig *t = &c->text;
+    return label("%ld and %ld heads, %ld experts a token, normalised %d, balance %g, RoPE %g, epsilon %g and %g",
+                 t->heads, c->vision.heads, t->choices, t->normalize_choices, t->balance, t->rope_theta, t->epsilon,
+                 c->vision.epsilon);
+}
+
 json_t *run_identity(const Job *job, const Corpus *corpus) {
     const Options *o = job->options;
     json_t *identity = options_json(o, FLAGS_OF_RESULT);
     json_int_t batch = job->world.ranks * o->per_device_train_batch_size * o->gradient_accumulation_steps;
-    json_object_update_new(identity, json_pack("{sI ss ss}", "the global batch", batch, "the data",
+    json_object_update_new(identity, json_pack("{sI ss ss ss}", "the global batch", batch, "the config",
+                                               describe_config(&job->files.config).text, "the data",
                                                hex(dataset_hash(corpus->train.dataset)).text, MODEL_KEY,
                                                hex(job->fingerprint).text));
     return identity;
@@ -142,10 +151,14 @@ static bool save_merged(Job *job, Error *err) {
     return ok;
 }
 
-static bool adapts_experts(const Parameters *p) {
-    for (int b = 0; b < p->n_buffers; b++)
-        if (p->info[b].is_adapters && p->buffers[b].experts) return true;
-    return false;
+static void warn_of_peft(const Parameters *p, const SavedFile *file, Report *report) {
+    const char *limit = NULL;
+    for (const int *b = file->buffers; file->in_adapter && b < file->buffers + file->n_buffers; b++) {
+        if (!limit && p->buffers[*b].experts) limit = "experts, which peft loads only with transformers 4";
+        if (p->config.text.tied && *b == buffer_of(p, p->tokens))
+            limit = "a tied table, which peft does not give to the head";
+    }
+    if (limit) report_say(report, "This adapter holds %s; `lockstep merge` makes a model that loads anywhere", limit);
 }
 
 void final_model_save(Job *job, Report *report) {
@@ -157,9 +170,7 @@ void final_model_save(Job *job, Report *report) {
               (publish_model(temporary.text, &err) && (!job->options->merge_lora || save_merged(job, &err)));
     or_end_job(job->world, ok, &err);
     report_say(report, "Saved the result in %s", job->options->output_dir);
-    if (adapts_experts(&job->files.parameters) && !job->options->merge_lora)
-        report_say(report, "It adapts experts, which peft can load only with transformers 4. "
-                           "For version 5, run `lockstep merge`");
+    warn_of_peft(&job->files.parameters, &set.files[0], report);
     file_set_free(&set);
 }
 
@@ -195,6 +206,12 @@ bool checkpoint_verify(World world, const char *folder, Error *err) {
 static bool check_identity(const Job *job, const Corpus *corpus, json_t *then, Error *err) {
     /* A checkpoint that was asked for by name, and holds every weight, does not need the model that it grew from. */
     if (job->options->resume_from_checkpoint && !has_adapters(&job->files.parameters)) json_object_del(then, MODEL_KEY);
+    int64_t size = json_integer_value(json_member(then, "force_image_size"));
+    if (job->files.config.vision.layers && size != job->options->data.force_image_size)
+        return fail(err,
+                    "--force_image_size was %ld, and the optimiser's state cannot be resized. Keep it, or start a "
+                    "new run with the checkpoint as --model_name_or_path",
+                    size);
     json_t *now = run_identity(job, corpus);
     Text changes = {0};
     bool same = identity_matches(then, now, &changes);
@@ -212,7 +229,7 @@ static bool add_state(TensorFiles *files, const Parameters *p, const char *folde
     Listing listing;
     bool ok = folder_list(state.text, &listing, err);
     for (int i = 0; ok && i < listing.count; i++)
-        if (starts_with(listing.names[i], state_stems[field]) && ends_with(listing.names[i], ".safetensors"))
+        if (is_part_of(state_stems[field], listing.names[i]))
             ok = tensor_files_add(files, path_join(state.text, listing.names[i]).text, err);
     listing_free(&listing);
     return ok && ((field == FIELD_WEIGHTS && !files->n_files) || weights_check_state(p, files, err));

@@ -1,5 +1,5 @@
 /* The output folder: whose it is, which checkpoints it offers, and moving an older run aside. Nothing but an old
- * checkpoint past --save_total_limit is ever deleted. Rank 0 alone calls these. */
+ * checkpoint past --save_total_limit is ever deleted. Rank 0 alone calls these, unless noted. */
 #pragma once
 #include "base/file.h"
 #include "train/options.h"
@@ -7,6 +7,8 @@
 typedef struct {
     const Options *options;
     int lock;         /* a descriptor, or 0; the kernel lets go of it however the process ends */
+    uint64_t token;   /* written in the lock's file, by which other ranks know that they see the same folder */
+    json_t *flags;    /* as given, before any automatic choice */
     json_t *previous; /* run.json of the run that was here, or NULL */
     bool requeued;    /* Slurm has started the same job again */
     bool afresh;      /* what is here belongs to an older run, and will be moved aside */
@@ -15,11 +17,13 @@ typedef struct {
 
 /* Creates and locks the folder, and decides where the run may resume. It changes nothing that is there. */
 bool folder_claim(Folder *folder, const Options *options, Error *err);
+/* For each other rank: fails unless its own path leads to the folder with that token. */
+bool folder_check_shared(const char *path, uint64_t token, int rank, Error *err);
 /* Once the job is sure to start: moves aside whatever is not part of this run up to `resumed_from`, which may be NULL,
  * and writes run.json. */
 bool folder_begin_run(Folder *folder, const char *resumed_from, int64_t steps_done, json_t *identity, int ranks,
                       Text *notes, Error *err);
-void folder_release(Folder *folder);
+void folder_release(Folder *folder); /* if no run began, the last one's flight records come back */
 int64_t folder_free_bytes(const char *path);
 
 Path checkpoint_path(const char *folder, int64_t step);

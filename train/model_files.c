@@ -73,6 +73,32 @@ static ParameterOptions what_is_trained(const Options *o, int64_t vision_layers,
     };
 }
 
+static bool adapts(const Parameters *p, const char *target) {
+    for (const Tensor *t = p->tensors; t < p->tensors + p->n_tensors; t++)
+        if (ends_with(t->adapter_name, label(".%s.lora_A.weight", target).text)) return true;
+    return strcmp(target, "all-linear") == 0;
+}
+
+/* No flag that asks for adapters may go without effect. */
+static bool check_adapted(const Parameters *p, const Options *o, Error *err) {
+    if ((o->tuner_is_lora || o->use_llm_lora || o->use_backbone_lora || o->merge_lora) && !has_adapters(p))
+        return fail(err, "no module of this model gets an adapter; "
+                         "check the LoRA flags, --target_modules and the --freeze flags");
+    for (int i = 0; o->tuner_is_lora && !o->adapters && i < o->target_modules.count; i++)
+        if (!adapts(p, o->target_modules.items[i]))
+            return fail(err,
+                        "--target_modules %s names no attention, MLP, expert or projector layer of a part that is "
+                        "not frozen; leave it out",
+                        escaped(o->target_modules.items[i]).text);
+    bool vision = false, text = false;
+    for (const Projection *w = p->adapted; w < p->adapted + p->n_adapted; w++)
+        *(buffer_of(p, w->weight) < buffer_of(p, p->tokens) ? &vision : &text) = true;
+    if (o->adapters && ((o->use_backbone_lora && !vision) || (o->use_llm_lora && !text)))
+        return fail(err, "--%s: --adapters %s has none for that part, and none is added; merge it first",
+                    text ? "use_backbone_lora" : "use_llm_lora", o->adapters);
+    return true;
+}
+
 bool model_files_open(ModelFiles *files, Options *o, unsigned use, Error *err) {
     *files = (ModelFiles){.source.seed = o->data.seed};
     const char *folder = o->model_name_or_path;
@@ -90,9 +116,7 @@ bool model_files_open(ModelFiles *files, Options *o, unsigned use, Error *err) {
     if ((use & WITH_WEIGHTS) && !weights_check_model(p, &files->source.model, err)) return false;
     if (o->adapters && !weights_check_adapter(p, &files->source.adapter, err)) return false;
     if (!(use & FOR_TRAINING)) return true;
-    if ((o->tuner_is_lora || o->use_llm_lora || o->use_backbone_lora || o->merge_lora) && !has_adapters(p))
-        return fail(err, "no module of this model gets an adapter; "
-                         "check the LoRA flags, --target_modules and the --freeze flags");
+    if (!check_adapted(p, o, err)) return false;
     return parameters_count(p, true) > 0 ||
            fail(err, "every part of the model is frozen; set one of the --freeze flags to False");
 }
@@ -104,9 +128,12 @@ void model_files_close(ModelFiles *files) {
     config_free(&files->config);
 }
 
+/* The start of every tensor, but of separate experts only the first of each layer. */
 static bool hash_sample(TensorFiles *files, uint64_t *hash, Error *err) {
     float values[256];
-    for (int64_t i = 0; i < files->count; i += ceil_div(files->count, 64)) {
+    for (int64_t i = 0; i < files->count; i++) {
+        const char *name = files->tensors[i].name;
+        if (strstr(name, ".experts.") && ends_with(name, ".weight") && !strstr(name, ".experts.0.")) continue;
         int64_t count = min64(shape_elements(files->tensors[i].shape), COUNT_OF(values));
         if (!tensor_read(files, &files->tensors[i], 0, count, TYPE_F32, values, err)) return false;
         *hash = hash_bytes(*hash, values, count * sizeof *values);

@@ -11,14 +11,18 @@
 
 enum { EVERY_LAYER = 1024, SWIFT_BATCH = 16 };
 
+static const char IMAGE_FLAGS[] =
+    "force_image_size vision_select_layer ps_version dynamic_image_size use_thumbnail "
+    "min_dynamic_patch max_dynamic_patch max_pixels pad2square normalize_type stored_pixels";
+
 static bool command_is(const Options *options, const char *commands) {
     return word_index(commands, options->command) >= 0;
 }
 
-/* The model's config.json, or NULL. Whoever loads the model reports what is wrong with it. */
-static json_t *peek_config(const Options *options) {
+/* A file of the model's, or NULL. Whoever loads the model reports what is wrong with it. */
+static json_t *peek(const char *folder, const char *file) {
     Error err;
-    return json_read_object(path_join(options->model_name_or_path, "config.json").text, &err);
+    return json_read_object(path_join(folder, file).text, &err);
 }
 
 static void imply_json(Options *options, const char *name, const json_t *value) {
@@ -28,27 +32,50 @@ static void imply_json(Options *options, const char *name, const json_t *value) 
     if (json_is_boolean(value)) flag_imply(options, name, json_is_true(value) ? "True" : "False");
 }
 
-/* A command that only uses a model sees pictures as that model was trained to. */
-static void imply_from_model(Options *options) {
-    json_t *config = peek_config(options);
-    imply_json(options, "force_image_size", json_member(json_member(config, "vision_config"), "image_size"));
-    imply_json(options, "vision_select_layer", json_member(config, "vision_feature_layer"));
-    imply_json(options, "vision_select_layer", json_member(config, "select_layer"));
-    const char *names = "force_image_size dynamic_image_size use_thumbnail min_dynamic_patch max_dynamic_patch "
-                        "pad2square ps_version";
-    for (Label name; next_word(&names, &name);) imply_json(options, name.text, json_member(config, name.text));
-    json_decref(config);
+json_t *options_image_flags(const Options *options) {
+    json_t *flags = json_object();
+    const char *names = IMAGE_FLAGS;
+    for (Label name; next_word(&names, &name);)
+        json_object_set_new(flags, name.text, flag_value(options, flag_named(name.text)));
+    return flags;
 }
 
-static void imply_swift_from_model(Options *options) {
-    json_t *config = peek_config(options), *text = json_member(config, "llm_config");
+static void imply_image_flags(Options *options, const char *folder, const char *file) {
+    json_t *flags = peek(folder, file);
+    imply_json(options, "force_image_size", json_member(json_member(flags, "vision_config"), "image_size"));
+    imply_json(options, "vision_select_layer", json_member(flags, "vision_feature_layer"));
+    imply_json(options, "vision_select_layer", json_member(flags, "select_layer"));
+    const char *names = IMAGE_FLAGS;
+    for (Label name; next_word(&names, &name);) imply_json(options, name.text, json_member(flags, name.text));
+    json_decref(flags);
+}
+
+/* A command that only uses a model sees pictures as that model, or its adapter, was trained to. */
+static void imply_from_model(Options *options) {
+    imply_image_flags(options, options->model_name_or_path, IMAGE_FLAGS_FILE);
+    imply_image_flags(options, options->model_name_or_path, "config.json");
+    if (options->adapters) imply_image_flags(options, options->adapters, IMAGE_FLAGS_FILE);
+}
+
+static const json_t *text_part(const json_t *config) {
+    const json_t *text = json_member(config, "llm_config");
     if (!text) text = json_member(config, "text_config");
-    if (!text) text = config;
+    return text ? text : config;
+}
+
+static void imply_type_of_model(Options *options) {
+    json_t *config = peek(options->model_name_or_path, "config.json");
+    const json_t *text = text_part(config);
     const char *type = json_member_string(config, "torch_dtype", json_member_string(config, "dtype", NULL));
     if (!type) type = json_member_string(text, "torch_dtype", json_member_string(text, "dtype", "float32"));
     flag_imply(options, "bf16", strcmp(type, "float32") == 0 ? "False" : "True");
-    imply_json(options, "max_seq_length", json_member(text, "max_position_embeddings"));
-    imply_json(options, "max_packed_tokens", json_member(text, "max_position_embeddings"));
+    json_decref(config);
+}
+
+static void imply_length_of_model(Options *options) {
+    json_t *config = peek(options->model_name_or_path, "config.json");
+    imply_json(options, "max_seq_length", json_member(text_part(config), "max_position_embeddings"));
+    imply_json(options, "max_packed_tokens", json_member(text_part(config), "max_position_embeddings"));
     json_decref(config);
 }
 
@@ -63,7 +90,8 @@ static void imply_swift(Options *options, const char *model_as_typed) {
     flag_imply(options, "learning_rate", options->tuner_is_lora ? "1e-4" : "1e-5");
     if (getenv("MAX_NUM")) flag_imply(options, "max_dynamic_patch", getenv("MAX_NUM"));
     if (getenv("INPUT_SIZE")) flag_imply(options, "force_image_size", getenv("INPUT_SIZE"));
-    imply_swift_from_model(options);
+    imply_type_of_model(options);
+    imply_length_of_model(options);
     if (options->data.use_packed_ds) /* it has no limit on tiles but the length, and a tile takes at least a token */
         flag_imply(options, "num_images_expected", label("%ld", options->data.max_packed_tokens).text);
     const char *name = model_as_typed + strlen(path_parent(model_as_typed).text);
@@ -106,6 +134,9 @@ static bool check_lora(const Options *options, Error *err) {
     if (options->tuner_is_lora && (options->use_llm_lora || options->use_backbone_lora))
         return fail(err,
                     "--tuner_type lora contradicts --use_llm_lora and --use_backbone_lora; ask for LoRA in one way");
+    if (options->use_backbone_lora && options->unfreeze_vit_layers)
+        return fail(
+            err, "--unfreeze_vit_layers cannot train layers that have adapters; leave out it or --use_backbone_lora");
     if (options->tuner_is_lora || options->adapters || flag_given(options, "tuner_type")) return true;
     const char *names = "lora_rank lora_alpha target_modules";
     for (Label name; next_word(&names, &name);)
@@ -150,6 +181,7 @@ static bool settle(Options *options, Error *err) {
     if (!hub_resolve(options, err) || (options->deepspeed && !deepspeed_apply(options, err))) return false;
     if (options->from_swift) imply_swift(options, model_as_typed);
     if (command_is(options, "eval generate init merge")) imply_from_model(options);
+    if (command_is(options, "merge")) imply_type_of_model(options);
     if (options->data.use_packed_ds) flag_imply(options, "per_device_train_batch_size", "1");
     settle_evaluation(options);
     settle_files(options);

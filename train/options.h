@@ -114,6 +114,10 @@ typedef enum {
 
 /* A new object of the resulting values, by flag name. */
 json_t *options_json(const Options *options, FlagSet set);
+/* The same of the flags that say how a model sees pictures. They are saved with it, and become the defaults of the
+ * commands that use it. */
+#define IMAGE_FLAGS_FILE "image_flags.json"
+json_t *options_image_flags(const Options *options);
 /* A few lines for start-up: the settings that result, and the flags that were accepted and have no effect. */
 void options_describe(const Options *options, Text *appended);
 /* The flags of a command, for --help. */

@@ -1,5 +1,6 @@
 #include "train/save.h"
 
+#include <fnmatch.h>
 #include <stdlib.h>
 
 #include "base/progress.h"
@@ -171,8 +172,9 @@ static bool copy_companions(const char *from, const char *to, Error *err) {
     bool ok = folder_list(from, &listing, err);
     for (int i = 0; ok && i < listing.count; i++) {
         Text content = {0};
-        if (is_companion_file(listing.names[i]))
-            ok = file_read_all(path_join(from, listing.names[i]).text, 1 << 30, &content, err) &&
+        Path path = path_join(from, listing.names[i]);
+        if (is_companion_file(listing.names[i]) && path_exists(path.text) && !path_is_folder(path.text))
+            ok = file_read_all(path.text, 1 << 30, &content, err) &&
                  file_write_all(path_join(to, listing.names[i]).text, content.data, content.size, err);
         free(content.data);
     }
@@ -184,6 +186,8 @@ bool save_companions(const FileSet *set, Error *err) {
     const Options *o = set->options;
     const ModelFiles *model = set->model;
     const SavedFile *first = &set->files[0];
+    if (model->config.vision.layers && !write_new(set->folder, IMAGE_FLAGS_FILE, options_image_flags(o), err))
+        return false;
     if (first->in_adapter)
         return write_new(set->folder, "adapter_config.json",
                          adapter_config_for_saving(&model->parameters, first->buffers, first->n_buffers,
@@ -210,13 +214,18 @@ static bool is_config(const char *name) {
     return strcmp(name, "config.json") == 0 || strcmp(name, "adapter_config.json") == 0;
 }
 
+bool is_part_of(const char *stem, const char *name) {
+    const char *pattern = "?(-+([0-9])-of-+([0-9])).safetensors";
+    return starts_with(name, stem) && fnmatch(pattern, name + strlen(stem), FNM_EXTMATCH) == 0;
+}
+
 static bool is_weights(const char *name) {
-    return (starts_with(name, "model") || starts_with(name, "adapter_model")) &&
-           (ends_with(name, ".safetensors") || ends_with(name, ".safetensors.index.json"));
+    return is_part_of("model", name) || is_part_of("adapter_model", name) ||
+           strcmp(name, "model.safetensors.index.json") == 0;
 }
 
 bool is_model_file(const char *name) {
-    return is_config(name) || is_weights(name) || (is_companion_file(name) && !ends_with(name, ".py"));
+    return is_config(name) || is_weights(name) || is_companion_file(name) || strcmp(name, IMAGE_FLAGS_FILE) == 0;
 }
 
 /* Removes the files that `which` accepts from a folder, or moves them to another. */

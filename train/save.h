@@ -34,6 +34,8 @@ void save_shards(Job *job, const FileSet *set, double scale);
 bool save_companions(const FileSet *set, Error *err);
 /* Moves a written model into the folder above. Its config goes last, so it loads whole or not at all. */
 bool publish_model(const char *written, Error *err);
+/* By the exact names that a save writes: STEM.safetensors or a numbered part of it; any file of a model. */
+bool is_part_of(const char *stem, const char *name);
 bool is_model_file(const char *name);
 
 /* One process writes a model folder from its source: random weights, or a merged adapter. Whole or not at all. */

@@ -48,6 +48,8 @@ static bool resume(Trainer *t, Error *err) {
     if (!t->resumed_from) return fail(err, "%s. Resume from another, or start afresh in a new --output_dir", err->text);
     if (!checkpoint_open(&t->job, &t->corpus, t->resumed_from, &t->position, t->moments, err)) return false;
     text_printf(&t->notes, "Resuming after step %ld, from %s\n", t->position.steps, t->resumed_from);
+    if (t->position.steps >= t->total_steps)
+        text_printf(&t->notes, "This run has %ld steps, so none is left to train\n", t->total_steps);
     return true;
 }
 
@@ -79,8 +81,6 @@ static void warn_of_space(const Trainer *t) {
 static bool begin_run(Trainer *t, Error *err) {
     Job *job = &t->job;
     const Options *o = job->options;
-    if (o->dump_grads && !path_is_folder(path_parent(o->dump_grads).text))
-        return fail(err, "--dump_grads %s: its folder does not exist; create it", o->dump_grads);
     json_t *identity = run_identity(job, &t->corpus);
     bool ok =
         folder_begin_run(&t->folder, t->resumed_from, t->position.steps, identity, job->world.ranks, &t->notes, err) &&
@@ -97,11 +97,19 @@ static bool begin_run(Trainer *t, Error *err) {
     return true;
 }
 
+static bool claim_folder(Folder *folder, const Options *o, World world, Error *err) {
+    if (!agree(world, world.rank > 0 || folder_claim(folder, o, err), err)) return false;
+    uint64_t token = folder->token;
+    share_from_first(world, "the folder's token", &token, sizeof token);
+    return agree(world, world.rank == 0 || folder_check_shared(o->output_dir, token, world.rank, err), err) &&
+           agree(world, watchdog_record_in(o->output_dir, err), err);
+}
+
 /* Whatever can be refused is refused before any weight is read, and before anything in the folder changes. */
 static bool start(Trainer *t, Options *o, World world, Error *err) {
     bool first = world.rank == 0;
-    if (!job_open(&t->job, o, world, true, err) || !agree(world, !first || folder_claim(&t->folder, o, err), err) ||
-        !agree(world, watchdog_record_in(o->output_dir, err), err) || !corpus_open(&t->corpus, &t->job, true, err))
+    if (!job_open(&t->job, o, world, true, err) || !claim_folder(&t->folder, o, world, err) ||
+        !corpus_open(&t->corpus, &t->job, true, err))
         return false;
     t->total_steps = total_steps(o, &t->corpus);
     watchdog_phase("resuming", 0);

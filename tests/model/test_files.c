@@ -135,6 +135,8 @@ static void positions_are_resampled_as_in_pytorch(void **state) {
 
 /* Each is a shell command, run in a copy of the fixture's model, and a part of the one message that it must cause. */
 static const char *const damages[][2] = {
+    {"sed -i 's/\\(tie_word_embeddings\": \\)false/\\1true/' config.json",
+     "lm_head.weight differs from the token table"},
     {"sed -i 's/experts.5.up_proj/experts.5.uq_proj/' model.safetensors", "experts.5.up_proj.weight is missing"},
     {"sed -i 's/\"num_hidden_layers\": 3/\"num_hidden_layers\": 2/' config.json",
      "layers.2.input_layernorm.weight has no place"},

@@ -25,8 +25,8 @@ static void a_new_adapter_changes_nothing_and_a_merged_one_gives_its_loss(void *
     assert_true(adapted < base - 1);
     assert_int_equal(count_tensors(output, ".experts."), 2 * 6 * 3 * 2); /* layers, experts, projections, A and B */
     assert_near(evaluated(string("--model_name_or_path %s/merged", output)), adapted, 2e-5);
-    run(0, "%s merge --model_name_or_path " FIXTURE "/model --adapters %s --output_dir %s", lockstep(1), output,
-        merged);
+    run(0, "%s merge --model_name_or_path " FIXTURE "/model --adapters %s --bf16 False --output_dir %s", lockstep(1),
+        output, merged);
     assert_same_file(string("%s/model.safetensors", merged), string("%s/merged/model.safetensors", output));
 }
 
@@ -37,6 +37,29 @@ static void merging_keeps_the_models_tiling(void **state) {
                *merged = fresh_path("merged");
     run(0, "%s merge --model_name_or_path %s --adapters %s --output_dir %s", lockstep(1), base, adapter, merged);
     assert_true(json_equal(read_json(string("%s/config.json", merged)), read_json(string("%s/config.json", base))));
+}
+
+static void an_adapter_is_used_with_the_pictures_that_it_was_trained_on(void **state) {
+    (void)state;
+    const char *output = train_fixture(1, "--use_llm_lora 4 --vision_select_layer -2 --bf16 --merge_lora"),
+               *merged = fresh_path("merged");
+    const char *bare = string("--model_name_or_path " FIXTURE "/model --adapters %s", output);
+    run(0, "%s merge %s --output_dir %s && diff -r %s %s/merged", lockstep(1), bare, merged, merged, output);
+    Process told = run(0, "%s eval " FIXTURE "/flags.json %s --vision_select_layer -2 --device cpu", lockstep(1), bare);
+    Process untold =
+        run(0, "%s eval %s --meta_path " FIXTURE "/meta.json --loss_reduction square --device cpu", lockstep(1), bare);
+    assert_string_equal(untold.out, told.out);
+}
+
+static void what_peft_cannot_load_is_announced(void **state) {
+    (void)state;
+    const char *cases[][2] = {
+        {"--tuner_type lora", "holds experts"},
+        {"--use_backbone_lora 2", "holds experts"},
+        {string("--use_backbone_lora 2 --model_name_or_path %s", random_model(QWEN3_TIED, "")), "holds a tied table"}};
+    for (int i = 0; i < COUNT_OF(cases); i++)
+        assert_contains(run(0, "%s --max_steps 1", fixture_command(1, fresh_path("out"), cases[i][0])).out,
+                        cases[i][1]);
 }
 
 static void internvls_flags_train_the_projector_beside_the_adapters(void **state) {
@@ -63,20 +86,23 @@ static void an_adapter_resumes_exactly_and_holds_state_only_for_itself(void **st
 
 static void adapters_that_cannot_be_honoured_are_refused(void **state) {
     (void)state;
-    const char *adapter = train_fixture(1, "--tuner_type lora --max_steps 1");
+    const char *adapter = train_fixture(1, "--use_llm_lora 2 --freeze_backbone --max_steps 1");
     const char *command = fixture_command(1, fresh_path("out"), string("--adapters %s", adapter));
     assert_contains(run(2, "%s --model_name_or_path %s", command, random_model(SMALLEST, "")).err, "lora_");
+    assert_contains(run(2, "%s --use_backbone_lora 2", command).err, "--use_backbone_lora");
     run(0, "sed -i 's/\"bias\"/\"use_dora\": true, &/' %s/adapter_config.json", adapter);
     assert_contains(run(2, "%s", command).err, "use_dora");
     assert_contains(
-        run(2, "%s", fixture_command(1, fresh_path("out"), "--tuner_type lora --target_modules nothing")).err,
-        "--target_modules");
+        run(2, "%s", fixture_command(1, fresh_path("out"), "--tuner_type lora --target_modules q_proj v_porj")).err,
+        "v_porj");
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_new_adapter_changes_nothing_and_a_merged_one_gives_its_loss),
         cmocka_unit_test(merging_keeps_the_models_tiling),
+        cmocka_unit_test(an_adapter_is_used_with_the_pictures_that_it_was_trained_on),
+        cmocka_unit_test(what_peft_cannot_load_is_announced),
         cmocka_unit_test(internvls_flags_train_the_projector_beside_the_adapters),
         cmocka_unit_test(an_adapter_resumes_exactly_and_holds_state_only_for_itself),
         cmocka_unit_test(adapters_that_cannot_be_honoured_are_refused),

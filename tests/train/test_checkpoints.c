@@ -116,6 +116,56 @@ static void changes_are_named_and_refused_unless_allowed(void **state) {
     assert_int_equal(logged_steps(output), 6);
 }
 
+static void another_config_or_tile_size_is_refused(void **state) {
+    (void)state;
+    const char *model = fresh_path("model");
+    run(0, "cp -r " FIXTURE "/model %s && sed -i 's/_per_tok\": 2/_per_tok\": 1/' %s/config.json", model, model);
+    const char *command =
+        string("%s --resume_from_checkpoint %s/checkpoint-2", fixture_command(1, fresh_path("out"), noisy), whole);
+    assert_contains(run(2, "%s --model_name_or_path %s", command, model).err, "1 experts a token");
+    assert_contains(run(2, "%s --force_image_size 84 --allow_changes", command).err, "--force_image_size was 56");
+}
+
+static void a_named_checkpoint_yields_only_to_the_same_commands_later_ones(void **state) {
+    (void)state;
+    const char *output = interrupted();
+    const char *command =
+        string("%s --resume_from_checkpoint %s/checkpoint-2/", fixture_command(1, output, noisy), output);
+    assert_contains(run(0, "%s", command).out, "after step 2");
+    assert_contains(run(0, "%s", command).out, "none is left to train");
+    assert_contains(run(0, "%s --learning_rate 1e-4 --allow_changes", command).out, "after step 2");
+}
+
+static void links_and_users_files_are_left_alone(void **state) {
+    (void)state;
+    const char *output = interrupted(), *disk = fresh_path("disk");
+    run(0, "cd %s && mv checkpoint-4 %s && ln -s %s checkpoint-4", output, disk, disk);
+    write_text(in(output, "model_best.safetensors"), "precious");
+    write_text(in(disk, "state/moment1_copy.safetensors"), "precious");
+    run(0, "%s", fixture_command(2, output, noisy));
+    assert_same_file(in(output, "model.safetensors"), in(whole, "model.safetensors"));
+    assert_string_equal(read_text(in(output, "model_best.safetensors")), "precious");
+    assert_false(path_exists(in(output, "previous-1")));
+}
+
+static void a_refused_start_keeps_the_last_runs_records(void **state) {
+    (void)state;
+    const char *output = interrupted();
+    run(2, "%s --learning_rate 0.5", fixture_command(2, output, noisy));
+    run(0, "diff -r %s/flight %s/flight", output, whole);
+}
+
+static void ranks_must_share_the_folder(void **state) {
+    (void)state;
+    const char *hosts[] = {fresh_path("a"), fresh_path("b")};
+    run(0, "cp -r " FIXTURE " %s && cp -r " FIXTURE " %s", hosts[0], hosts[1]);
+    const char *rank = string("%s train flags.json --model_name_or_path model --output_dir out", built("lockstep"));
+    assert_contains(
+        run(2, "mpirun --quiet --oversubscribe -np 1 -wdir %s %s : -np 1 -wdir %s %s", hosts[0], rank, hosts[1], rank)
+            .err,
+        "rank 1 does not see");
+}
+
 static void automatic_choices_are_reused(void **state) {
     (void)state;
     const char *output = fresh_path("out"), *command = fixture_command(1, output, SAVING);
@@ -181,8 +231,15 @@ static void a_foreign_or_unusable_folder_is_refused(void **state) {
     write_text(in(output, "thesis.tex"), "precious");
     assert_contains(run(2, "%s", fixture_command(1, output, "")).err, "thesis.tex");
     assert_contains(run(2, "%s", fixture_command(1, in(output, "thesis.tex/below"), "")).err, "--output_dir");
-    run(0, "%s --overwrite_output_dir True", fixture_command(1, output, ""));
+    const char *model = random_model(SMALLEST, "");
+    write_text(in(model, "conversation.py"), "the model's");
+    write_text(in(output, "conversation.py"), "precious");
+    const char *command =
+        fixture_command(1, output, string("--overwrite_output_dir True --model_name_or_path %s", model));
+    assert_contains(run(2, "%s --dump_grads %s/model.safetensors", command, model).err, "--dump_grads");
+    run(0, "%s", command);
     assert_string_equal(read_text(in(output, "thesis.tex")), "precious");
+    assert_string_equal(read_text(in(output, "previous-1/conversation.py")), "precious");
 }
 
 static void saves_that_will_not_fit_are_announced(void **state) {
@@ -235,6 +292,11 @@ int main(void) {
         cmocka_unit_test(one_wrong_bit_in_any_file_is_named),
         cmocka_unit_test(resuming_falls_back_past_a_damaged_checkpoint),
         cmocka_unit_test(changes_are_named_and_refused_unless_allowed),
+        cmocka_unit_test(another_config_or_tile_size_is_refused),
+        cmocka_unit_test(a_named_checkpoint_yields_only_to_the_same_commands_later_ones),
+        cmocka_unit_test(links_and_users_files_are_left_alone),
+        cmocka_unit_test(a_refused_start_keeps_the_last_runs_records),
+        cmocka_unit_test(ranks_must_share_the_folder),
         cmocka_unit_test(automatic_choices_are_reused),
         cmocka_unit_test(a_signal_saves_and_stops),
         cmocka_unit_test(a_live_job_holds_its_folder_and_a_dead_one_does_not),
