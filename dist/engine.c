@@ -100,7 +100,7 @@ static bool connect_devices(Engine *e, double deadline_seconds, Error *err) {
     const NcclEntry *nccl = cuda_symbol("nccl_entry");
     char id[NCCL_ID_BYTES] = {0};
     bool ok = nccl || fail(err, "this build has no NCCL; install it and run make again");
-    if (!agree(world, ok && (world.rank > 0 || nccl->make_id(id, err)), err)) return false;
+    if (!agree(world, ok && (world.rank > 0 || nccl->make_id(id, err)), err) || !nccl) return false;
     share_from_first(world, "NCCL's id", id, sizeof id);
     watchdog_enter(&(Activity){.kind = "connect", .unit = "NCCL", .group = {world.ranks, 1}});
     e->transport = nccl->open(id, world, groups, n_groups, e->streams[ON_TRANSFER], deadline_seconds, err);

@@ -4,7 +4,7 @@
 static int64_t serial; /* operations that this process has issued */
 
 static bool on_device(const Run *run, const Op *op) {
-    return op->lane != ON_HOST && run->engine->backend->asynchronous;
+    return op->lane != ON_HOST && run->engine && run->engine->backend->asynchronous;
 }
 
 static Event *event_of(Engine *e, int at) {

@@ -1,5 +1,6 @@
 #include "train/save.h"
 
+#include <assert.h>
 #include <fnmatch.h>
 #include <stdlib.h>
 
@@ -185,7 +186,8 @@ static bool copy_companions(const char *from, const char *to, Error *err) {
 bool save_companions(const FileSet *set, Error *err) {
     const Options *o = set->options;
     const ModelFiles *model = set->model;
-    const SavedFile *first = &set->files[0];
+    const SavedFile *first = set->files;
+    assert(first);
     if (model->config.vision.layers && !write_new(set->folder, IMAGE_FLAGS_FILE, options_image_flags(o), err))
         return false;
     if (first->in_adapter)
