@@ -11,6 +11,7 @@ import tempfile
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from workloads import LONG, SMALL, WORKLOADS, Workload, write_dataset, write_model_files
 
@@ -92,13 +93,36 @@ def show(name: str, job: Job, results: list[Result]) -> Result:
     return r
 
 
-def compare(job: Job) -> None:
-    rounds = [(job.ours(job.options.steps), job.theirs(job.options.steps)) for _ in range(job.options.rounds)]
-    ours = show(f"lockstep, {job.ranks} rank(s)", job, [pair[0] for pair in rounds])
-    theirs = show(f"PyTorch, {job.ranks} rank(s)", job, [pair[1] for pair in rounds])
-    ratios = ", ".join(f"{b.step_seconds / a.step_seconds:.2f}" for a, b in rounds)
-    print(f"  speed {theirs.step_seconds / ours.step_seconds:.2f}x (by round: {ratios}), memory "
-          f"{ours.peak_mib / theirs.peak_mib:.0%}, start {ours.start_seconds / theirs.start_seconds:.0%}")
+def probe(options: argparse.Namespace) -> dict[str, Any]:
+    threads = {"OMP_NUM_THREADS": str(options.threads)}
+    return dict(json.loads(subprocess.check_output([*PEER, "probe"], env=os.environ | threads)))
+
+
+def speed_ratio(ours: list[Result], theirs: list[Result]) -> str:
+    ratios = [b.step_seconds / a.step_seconds for a, b in zip(ours, theirs)]
+    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def compare(jobs: list[Job]) -> None:
+    """A machine's speed drifts, so each round runs everything once, and ratios are taken within rounds."""
+    options = jobs[0].options
+    rates: list[float] = []
+    ours: list[list[Result]] = [[] for _ in jobs]
+    theirs: list[list[Result]] = [[] for _ in jobs]
+    for _ in range(options.rounds):
+        rates.append(probe(options)["flops"])
+        for job, results in zip(jobs, ours):
+            results.append(job.ours(options.steps))
+        for job, results in zip(jobs, theirs):
+            results.append(job.theirs(options.steps))
+    options.flops = statistics.median(rates)
+    print(f"  large products at {options.flops / 1e9:.0f} GFLOP/s ({min(rates) / 1e9:.0f} to {max(rates) / 1e9:.0f})")
+    for job, mine, peers in zip(jobs, ours, theirs):
+        a, b = show(f"lockstep, {job.ranks} rank(s)", job, mine), show(f"PyTorch, {job.ranks} rank(s)", job, peers)
+        print(f"  speed {speed_ratio(mine, peers)}, memory {a.peak_mib / b.peak_mib:.0%}, "
+              f"start {a.start_seconds / b.start_seconds:.0%}")
+        if job is not jobs[0]:
+            print(f"  against lockstep on {jobs[0].ranks} rank(s), {speed_ratio(mine, ours[0])}")
 
 
 def scaling(options: argparse.Namespace, folder: Path) -> None:
@@ -119,14 +143,13 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, nargs="+", choices=(1, 2, 4), help="default: 1 and 2; on GPUs, 1")
     parser.add_argument("--threads", type=int, default=2, help="over all ranks")
     parser.add_argument("--steps", type=int, default=6, choices=range(2, 1000), metavar="STEPS")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     if unknown := set(options.workloads) - {*WORKLOADS, "scaling"}:
         parser.error(f"no workload is called {unknown.pop()}; see --help")
-    probe = subprocess.check_output([*PEER, "probe"], env=os.environ | {"OMP_NUM_THREADS": str(options.threads)})
-    vars(options).update(json.loads(probe))
+    vars(options).update(probe(options))
     gpu = options.device == "cuda"
-    print(f"{options.device}, torch {options.torch}, large products at {options.flops / 1e9:.0f} GFLOP/s")
+    print(f"{options.device}, torch {options.torch}")
     with tempfile.TemporaryDirectory() as scratch:
         for name in options.workloads or (list(WORKLOADS)[1:] if gpu else ["small", "scaling"]):
             print(f"\n{name:<34}  tokens/s   step s  of rate  peak MiB  start s     loss")
@@ -135,8 +158,7 @@ def main() -> None:
                 continue
             job = Job(options, w := WORKLOADS[name], Path(scratch, "job")).prepare()
             print(f"  {w.samples} x {w.tokens} tokens ({w.labels} labelled, {w.tiles} tiles), {w.flops():.3g} FLOP")
-            for ranks in options.ranks or ([1] if gpu else [1, 2]):
-                compare(replace(job, ranks=ranks))
+            compare([replace(job, ranks=ranks) for ranks in options.ranks or ([1] if gpu else [1, 2])])
 
 
 if __name__ == "__main__":

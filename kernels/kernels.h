@@ -312,6 +312,7 @@ typedef struct Backend {
     bool (*poll)(Stream *stream, bool *drained, Error *err);
     void (*range)(const char *name); /* begins a named range for a profiler; NULL ends it */
 
+// NOLINTNEXTLINE(bugprone-macro-parentheses): this declares a member
 #define DECLARE_KERNEL(name, Arguments) void (*name)(const Arguments *arguments, Stream *stream);
     KERNELS(DECLARE_KERNEL)
 #undef DECLARE_KERNEL

@@ -278,8 +278,9 @@ bool folder_begin_run(Folder *folder, const char *resumed_from, int64_t steps_do
         text_printf(notes, "Slurm requeued this job, so it goes on despite --overwrite_output_dir\n");
 
     char *directory = getcwd(NULL, 0);
-    json_t *run = json_pack("{sO sO si ss? ss}", "flags", folder->flags, "identity", identity, "ranks", ranks,
-                            "directory", directory, "slurm_job_id", environment("SLURM_JOB_ID"));
+    json_t *run =
+        json_pack("{sO sO si so? so?}", "flags", folder->flags, "identity", identity, "ranks", ranks, "directory",
+                  json_string(directory), "slurm_job_id", json_string(environment("SLURM_JOB_ID")));
     ok = ok &&
          move_aside(o, continues ? steps_done : 0, folder->afresh || !same, folder->afresh && !continues, notes, err) &&
          json_write(path_join(o->output_dir, RUN).text, run, err);
