@@ -76,7 +76,7 @@ def write_model_files(w: Workload, folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(config_of(w)))
     (folder / "vocab.json").write_text(json.dumps({token: i for i, token in enumerate(vocabulary)}))
     (folder / "added_tokens.json").write_text(json.dumps({t: i for i, t in enumerate(SPECIAL, len(vocabulary))}))
-    (folder / "merges.txt").write_text("".join(f"{first} {second}\n" for first, second in WORDS))
+    (folder / "merges.txt").write_text("".join(f"{first} {second}\n" for first, second in map(tuple, WORDS)))
 
 
 def write_dataset(w: Workload, folder: Path) -> None:

@@ -1,5 +1,6 @@
 #include "model/weights.h"
 
+#include <assert.h>
 #include <math.h>
 #include <stdlib.h>
 
@@ -184,6 +185,7 @@ static bool read_resampled(const Overlap *o, TensorFiles *files, const StoredTen
 
 static bool read_overlap(const Overlap *o, WeightSource *source, Type type, void *out, Error *err) {
     const Tensor *t = o->tensor;
+    assert(t->adapter_name);
     TensorFiles *places[] = {&source->state, &source->adapter, &source->model};
     const char *names[] = {tensor_name(t, has_adapters(o->p)), t->adapter_name, t->name};
     for (int i = 0; i < COUNT_OF(places); i++) {

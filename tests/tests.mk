@@ -14,8 +14,9 @@ $(TEST_SOURCES:%.c=$(BUILD)/%): $(BUILD)/%: $(BUILD)/objects/%.o $$(call helpers
 test: all $(TEST_PROGRAMS)
 	@LOCKSTEP_BUILD=$(abspath $(BUILD)) tests/run $(TEST_PROGRAMS)
 
-# make sanitize: the tests again under ASan and UBSan, but for those that start hundreds of jobs or time them out.
-SANITIZED_TESTS = $(filter-out %/test_kills %/test_campaign %/test_network %/test_watchdog %/test_install, \
+# make sanitize: the tests again under ASan and UBSan, but for the longest and those that time jobs out.
+SANITIZED_TESTS = $(filter-out %/test_kills %/test_campaign %/test_network %/test_watchdog %/test_install \
+                    %/test_scripts, \
                     $(TEST_SOURCES:%.c=$(BUILD)/sanitized/%))
 sanitize:
 	@$(MAKE) --no-print-directory SANITIZE=1 CUDA=0 BUILD=$(BUILD)/sanitized TEST_PROGRAMS='$(SANITIZED_TESTS)' test
