@@ -36,8 +36,8 @@ static void random_model(Subject *s) {
                                 .train_head = true,
                                 .train_adapters = true,
                                 .first_trained_vision_layer = below(4),
-                                .lora = {.vision = {below(3) / 2 * 4},
-                                         .text = {below(3) / 2 * 4},
+                                .lora = {.vision = {below(3) / 2 * 4, 2},
+                                         .text = {below(3) / 2 * 4, 2},
                                          .dropout = below(2) * 0.1,
                                          .targets = all,
                                          .n_targets = 1}};

@@ -72,7 +72,8 @@ static const Shape routed_shapes[] = {
 };
 
 static double weight_of(const Case *t, int64_t row) {
-    return routes_of(t) ? t->window.host.choices[pair_of(&t->window, row)].weight : 1;
+    const Choice *choices = t->window.host.choices;
+    return choices ? choices[pair_of(&t->window, row)].weight : 1;
 }
 
 static void swiglu_forward(const void *tensors, double *y) {
