@@ -3,6 +3,7 @@
 #include <math.h>
 #include <signal.h>
 #include <stdio.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -71,17 +72,20 @@ void assert_near(double got, double want, double tolerance) {
     if (!(fabs(got - want) <= tolerance)) fail_msg("%.9g is not within %g of %.9g", got, tolerance, want);
 }
 
-static void set_environment(void) {
+static void set_environment(const char *temporary) {
     static const char *const settings[][2] = {
         {"OMP_NUM_THREADS", "1"},
         {"OMPI_ALLOW_RUN_AS_ROOT", "1"},
         {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"},
+        {"OMPI_MCA_orte_execute_quiet", "1"},
         {"OMPI_MCA_pml", "ob1"},
         {"OMPI_MCA_btl", "self,vader"},
         {"OMPI_MCA_oob_tcp_if_include", "lo"},
         {"OMPI_MCA_mpi_yield_when_idle", "1"},
     };
     for (int i = 0; i < COUNT_OF(settings); i++) setenv(settings[i][0], settings[i][1], 1);
+    /* Launchers that start together otherwise race for one folder. */
+    if (mkdir(temporary, 0700) == 0) setenv("OMPI_MCA_orte_tmpdir_base", temporary, 1);
     setenv("XDG_CACHE_HOME", path_join(scratch, "cache").text, 1);
 }
 
@@ -95,7 +99,7 @@ Process start(const char *format, ...) {
     assert_true(process.pid >= 0);
     if (process.pid > 0) return process;
     setpgid(0, 0);
-    set_environment();
+    set_environment(string("%s.mpi", process.out_path));
     if (freopen("/dev/null", "r", stdin) && freopen(process.out_path, "w", stdout) &&
         freopen(process.err_path, "w", stderr))
         execl("/bin/sh", "sh", "-c", command, (char *)NULL);
@@ -134,5 +138,5 @@ const char *built(const char *name) {
 
 const char *lockstep(int ranks) {
     if (ranks == 1) return built("lockstep");
-    return string("mpirun --quiet --oversubscribe --bind-to none -np %d %s", ranks, built("lockstep"));
+    return string("mpirun --oversubscribe --bind-to none -np %d %s", ranks, built("lockstep"));
 }

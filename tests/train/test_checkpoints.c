@@ -161,8 +161,7 @@ static void ranks_must_share_the_folder(void **state) {
     run(0, "cp -r " FIXTURE " %s && cp -r " FIXTURE " %s", hosts[0], hosts[1]);
     const char *rank = string("%s train flags.json --model_name_or_path model --output_dir out", built("lockstep"));
     assert_contains(
-        run(2, "mpirun --quiet --oversubscribe -np 1 -wdir %s %s : -np 1 -wdir %s %s", hosts[0], rank, hosts[1], rank)
-            .err,
+        run(2, "mpirun --oversubscribe -np 1 -wdir %s %s : -np 1 -wdir %s %s", hosts[0], rank, hosts[1], rank).err,
         "rank 1 does not see");
 }
 
