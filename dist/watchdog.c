@@ -342,6 +342,13 @@ _Noreturn void watchdog_fail(const Error *err) {
 
 static struct sigaction earlier_actions[NSIG];
 
+/* A launcher sends SIGTERM to those that survive a rank. They linger, so that their records end clearly after its. */
+static void linger(int terminate) {
+    sleep_seconds(1);
+    signal(terminate, SIG_DFL);
+    raise(terminate);
+}
+
 static void note_crash(int signal, siginfo_t *info, void *context) {
     (void)context;
     crash_signal = signal;
@@ -354,6 +361,7 @@ static void catch_crashes(void) {
     static const int signals[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT};
     struct sigaction action = {.sa_sigaction = note_crash, .sa_flags = SA_SIGINFO | SA_ONSTACK};
     for (int i = 0; i < COUNT_OF(signals); i++) sigaction(signals[i], &action, &earlier_actions[signals[i]]);
+    if (world_launched().ranks > 1) signal(SIGTERM, linger);
 }
 
 static pthread_t start_thread(void *(*function)(void *), void *argument) {

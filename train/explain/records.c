@@ -7,8 +7,8 @@
 #include "dist/verdict.h"
 #include "train/explain/explain.h"
 
-/* A recorder writes every 0.1 s, and Open MPI lets the others outlive a killed rank by a second or two. */
-#define EARLY_SECONDS 0.5
+/* A recorder writes every 0.1 s, and Open MPI lets the others outlive a killed rank by 2 s, or 0.5 s from version 5. */
+#define EARLY_SECONDS 0.3
 
 typedef struct {
     Status *seen; /* in rank order; `silence` is how long before the last record each ends */
