@@ -31,6 +31,7 @@ typedef enum { UNWATCHED, JOINING, JOINED, LEAVING } Stage;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* guards all but the atomics; held only to copy */
 static _Atomic Stage stage;
 static atomic_int crash_signal;
+static atomic_bool terminated;        /* the launcher is ending the job, so this rank reports nothing more */
 static atomic_bool urgent, reporting; /* the courier has news to send; this rank is the one that reports */
 static pthread_t courier;
 
@@ -318,6 +319,7 @@ static void *watch(void *unused) {
         pthread_mutex_unlock(&lock);
         Status status = observed();
         if (status.ending && (since_the_end += elapsed) > 1) _exit(EXIT_JOB_FAILED); /* the launcher has not done it */
+        if (terminated) continue;
         if (current == JOINED)
             judge(elapsed, &standing);
         else if (current != UNWATCHED)
@@ -344,7 +346,8 @@ static struct sigaction earlier_actions[NSIG];
 
 /* A launcher sends SIGTERM to those that survive a rank. They linger, so that their records end clearly after its. */
 static void linger(int terminate) {
-    sleep_seconds(1);
+    terminated = true;
+    sleep(1);
     signal(terminate, SIG_DFL);
     raise(terminate);
 }

@@ -157,12 +157,13 @@ static void a_refused_start_keeps_the_last_runs_records(void **state) {
 
 static void ranks_must_share_the_folder(void **state) {
     (void)state;
-    const char *hosts[] = {fresh_path("a"), fresh_path("b")};
-    run(0, "cp -r " FIXTURE " %s && cp -r " FIXTURE " %s", hosts[0], hosts[1]);
-    const char *rank = string("%s train flags.json --model_name_or_path model --output_dir out", built("lockstep"));
-    assert_contains(
-        run(2, "mpirun --oversubscribe -np 1 -wdir %s %s : -np 1 -wdir %s %s", hosts[0], rank, hosts[1], rank).err,
-        "rank 1 does not see");
+    const char *host = fresh_path("host");
+    run(0, "cp -r " FIXTURE " %s0 && cp -r " FIXTURE " %s1", host, host);
+    Process job = run(2,
+                      "mpirun --oversubscribe -np 2 sh -c 'cd %s$OMPI_COMM_WORLD_RANK && exec %s train flags.json "
+                      "--model_name_or_path model --output_dir out'",
+                      host, built("lockstep"));
+    assert_contains(job.err, "rank 1 does not see");
 }
 
 static void automatic_choices_are_reused(void **state) {
