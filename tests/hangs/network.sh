@@ -41,7 +41,7 @@ lay_network data 10.0.1
 
 launch() {
     OMPI_MCA_btl=self,tcp OMPI_MCA_oob_tcp_if_include=10.0.0.0/24 OMPI_MCA_btl_tcp_if_include=10.0.1.0/24 \
-        mpirun --bind-to none --host a,b,c --mca plm_rsh_agent "$0 login" --mca plm_rsh_no_tree_spawn 1 \
+        mpirun --mca orte_execute_quiet 1 --bind-to none --host a,b,c --mca plm_rsh_agent "$0 login" --mca plm_rsh_no_tree_spawn 1 \
         --mca routed direct --mca rtc ^hwloc "$@"
 }
 

@@ -77,7 +77,6 @@ static void set_environment(const char *temporary) {
         {"OMP_NUM_THREADS", "1"},
         {"OMPI_ALLOW_RUN_AS_ROOT", "1"},
         {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"},
-        {"OMPI_MCA_orte_execute_quiet", "1"},
         {"OMPI_MCA_pml", "ob1"},
         {"OMPI_MCA_btl", "self,vader"},
         {"OMPI_MCA_oob_tcp_if_include", "lo"},
@@ -138,5 +137,6 @@ const char *built(const char *name) {
 
 const char *lockstep(int ranks) {
     if (ranks == 1) return built("lockstep");
-    return string("mpirun --oversubscribe --bind-to none -np %d %s", ranks, built("lockstep"));
+    return string("env OMPI_MCA_orte_execute_quiet=1 mpirun --oversubscribe --bind-to none -np %d %s", ranks,
+                  built("lockstep"));
 }
