@@ -6,7 +6,7 @@
 
 #include "base/number.h"
 
-enum { POOLS = 4, PARAM_GROUPS = 3, MAX_STAGE_BUFFERS = 2, MAX_CHANNELS = 24, NAME_BYTES = 40 };
+enum { POOLS = 4, PARAM_GROUPS = 3, MAX_STAGE_BUFFERS = 2, MAX_CHANNELS = 30, NAME_BYTES = 40 };
 
 /* Parameters laid end to end, which are sharded, gathered and reduced as one. */
 typedef struct {

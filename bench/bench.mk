@@ -10,3 +10,10 @@ $(BENCH_VENV)/installed:
 .PHONY: bench
 bench: all $(if $(PYTHON),,$(BENCH_VENV)/installed)
 	@$(or $(PYTHON),$(BENCH_VENV)/bin/python) -Bu bench/run.py --lockstep $(BUILD)/lockstep $(WORKLOADS)
+
+# make bench-preference: DPO on SmolLM2, which `make released-models` fetches, beside trl.
+.PHONY: bench-preference
+bench-preference: all $(if $(PYTHON),,$(BENCH_VENV)/installed)
+	@$(if $(PYTHON),,$(BENCH_VENV)/bin/pip install --quiet --disable-pip-version-check 'trl==1.20.*')
+	@for what in learn speed; do \
+	    $(or $(PYTHON),$(BENCH_VENV)/bin/python) -Bu bench/preference.py $$what --lockstep $(BUILD)/lockstep || exit; done

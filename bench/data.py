@@ -1,4 +1,4 @@
-"""Measures indexing, a cached start, the tokenizer, packing, and decoding against Pillow. Times are CPU seconds on one
+"""Measures indexing, a cached start, packing, and decoding against Pillow. Times are CPU seconds on one
 thread. MODEL is a folder with a tokenizer and a config.json, and PICTURES one with JPEG files.
 
 make all build/bench/tiling && python bench/data.py MODEL PICTURES
@@ -22,10 +22,9 @@ from PIL import Image
 WORDS = "what which is there the a of in left right lung heart image shown visible abnormal mass yes no 12 7"
 
 
-def cost(command: list[str], stdin: Path = Path(os.devnull)) -> tuple[float, float]:
+def cost(command: list[str]) -> tuple[float, float]:
     """CPU seconds and peak MB of a command."""
-    with stdin.open() as given:
-        process = subprocess.Popen(command, stdin=given, stdout=subprocess.DEVNULL)
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"failed: {' '.join(command)}")
@@ -77,14 +76,6 @@ def bench_packing(command: list[str], records: Path, pictures: list[Path]) -> No
         print("\n".join(line for line in printed.decode().splitlines() if line.startswith(("packs", "balance"))))
 
 
-def bench_tokenizer(program: str, model: str, scratch: Path) -> None:
-    rng = random.Random(0)
-    for size in 0, 1 << 20, 10 << 20:
-        (scratch / "text").write_text(json.dumps({"text": "".join(rng.choices("etaoinshr", k=size))}))
-        seconds, _ = cost([program, "tokenize", "--model_name_or_path", model], scratch / "text")
-        print(f"tokenizing {size} letters with no space: {seconds:.2f} s")
-
-
 def cut(grid: Image.Image, side: int) -> list[Image.Image]:
     corners = [(x, y) for y in range(0, grid.height, side) for x in range(0, grid.width, side)]
     return [grid.crop((x, y, x + side, y + side)) for x, y in corners]
@@ -133,7 +124,6 @@ def main() -> None:
         command += ["--use_packed_ds", "--dynamic_image_size", "--use_thumbnail", "--dataloader_num_workers", "1"]
         bench_packing(command, records, pictures)
         bench_index(command, records, pictures, given.records)
-        bench_tokenizer(program, given.model, Path(scratch))
     bench_tiling(given.build / "bench/tiling", pictures)
 
 

@@ -1,45 +1,73 @@
 """The PyTorch side: transformers with grouped experts, SDPA and fused AdamW, and FSDP2 for several ranks.
 
-    peer.py probe                            prints the device and its large-matrix rate
-    peer.py FOLDER DEVICE STEPS RANK RANKS   trains FOLDER/model on FOLDER/dump, logging as lockstep does
+    peer.py probe                                        prints the device and its rates for large products
+    peer.py FOLDER DEVICE TYPE MODE STEPS RANK RANKS     trains FOLDER/model on FOLDER/dump, logging as lockstep does
 
-Its advantages: the batch is decoded before the clock starts, the head runs on labelled rows only, and on a GPU it keeps
-weights and moments in bf16, with no fp32 master.
+TYPE is fp32 or bf16. MODE is eager, or compiled for torch.compile on each layer and on the loss.
+
+Its advantages: the batch is decoded before the clock starts, the head runs on labelled rows only, and in bf16 it keeps
+weights, gradients and moments in that type, with no fp32 master.
 """
 
+import ctypes.util
 import json
 import sys
 import time
 import timeit
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy
 import torch
 from PIL import Image
-from transformers import InternVLForConditionalGeneration
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, GradientCheckpointingLayer
+
+TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+def rate_of(matrix: Any, square: Callable[[Any], Any] = lambda m: m @ m) -> float:
+    seconds = min(timeit.repeat(lambda: float(square(matrix)[0, 0]), number=1, repeat=6))
+    return 2 * len(matrix) ** 3 / seconds
+
+
+def square_by_openblas(matrix: Any) -> Any:
+    """The system's, which lockstep uses. PyTorch and NumPy may both have MKL, which is slow on AMD's processors."""
+    n, result, row_major, plain = len(matrix), numpy.empty_like(matrix), 101, 111
+    ctypes.CDLL("libopenblas.so.0").cblas_sgemm(row_major, plain, plain, n, n, n, ctypes.c_float(1), matrix.ctypes, n,
+                                                matrix.ctypes, n, ctypes.c_float(0), result.ctypes, n)
+    return result
 
 
 def probe() -> dict[str, Any]:
     if torch.cuda.is_available():
-        a = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
-        seconds = min(timeit.repeat(lambda: (a @ a)[0, 0].item(), number=1, repeat=20))
+        rates = {"bf16": rate_of(torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16))}
     else:
         a = torch.randn(3072, 3072)
-        seconds = min(min(timeit.repeat("m @ m", number=1, repeat=6, globals={"m": m})) for m in (a, a.numpy()))
-    return {"device": a.device.type, "flops": 2 * len(a) ** 3 / seconds, "torch": torch.__version__}
+        rates = {"fp32": max(rate_of(a), rate_of(a.numpy()))}
+        if ctypes.util.find_library("openblas"):
+            rates["fp32"] = max(rates["fp32"], rate_of(a.numpy(), square_by_openblas))
+        if torch.cpu._is_avx512_bf16_supported():  # without those instructions, PyTorch's bf16 is no setting to compare with
+            rates["bf16"] = rate_of(a.bfloat16())
+    return {"device": "cuda" if torch.cuda.is_available() else "cpu", "rates": rates, "torch": torch.__version__}
 
 
-def read_batch(dump: Path, rank: int, ranks: int) -> dict[str, torch.Tensor]:
+def read_batch(dump: Path, smolvlm: bool, rank: int, ranks: int) -> dict[str, torch.Tensor]:
     samples = list(enumerate(map(json.loads, (dump / "samples.jsonl").read_text().splitlines())))[rank::ranks]
     labels = torch.tensor([sample["labels"] for _, sample in samples])
     first = int((labels[0] != -100).nonzero()[0]) - 1  # the loss shifts by one
     batch = {"input_ids": torch.tensor([sample["input_ids"] for _, sample in samples]), "labels": labels[:, first:]}
-    if samples[0][1]["tiles"]:
+    if samples[0][1].get("tiles"):
         pixels = torch.from_numpy(numpy.concatenate([Image.open(dump / f"{k}.ppm") for k, _ in samples])) / 255
-        pixels = (pixels - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
-        batch["pixel_values"] = pixels.unflatten(0, (-1, pixels.shape[1])).permute(0, 3, 1, 2).contiguous()
+        mean, std = (0.5, 0.5) if smolvlm else ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+        pixels = (pixels - torch.tensor(mean)) / torch.tensor(std)
+        tiles = pixels.unflatten(0, (-1, pixels.shape[1])).permute(0, 3, 1, 2).contiguous()
+        batch["pixel_values"] = tiles.unflatten(0, (len(samples), -1)) if smolvlm else tiles
     return batch
+
+
+def layers_of(model: Any) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
 def shard(model: Any, folder: Path, device: str, rank: int, ranks: int) -> None:
@@ -48,23 +76,33 @@ def shard(model: Any, folder: Path, device: str, rank: int, ranks: int) -> None:
     backend = "nccl" if device == "cuda" else "gloo"
     torch.distributed.init_process_group(backend, f"file://{folder}/out/store", rank=rank, world_size=ranks)
     mesh = torch.distributed.init_device_mesh(device, (ranks,))
-    for module in (*model.model.vision_tower.encoder.layer, *model.model.language_model.layers, model):
+    for module in (*layers_of(model), model):
         fully_shard(module, mesh=mesh)
 
 
-def train(folder: Path, device: str, steps: int, rank: int, ranks: int) -> None:
+def load_model(folder: Path, dtype: torch.dtype, compiled: bool) -> Any:
+    config = json.loads((folder / "config.json").read_text())
+    kind: Any = AutoModelForImageTextToText if "vision_config" in config else AutoModelForCausalLM
+    model = kind.from_pretrained(folder, dtype=dtype, attn_implementation="sdpa")
+    if "_moe" in model.config.get_text_config().model_type:
+        model.model.language_model.set_experts_implementation("grouped_mm")
+    if compiled:
+        for layer in layers_of(model):
+            layer.compile()
+        model.loss_function = torch.compile(model.loss_function)
+    return model.train()
+
+
+def train(folder: Path, device: str, dtype: str, mode: str, steps: int, rank: int, ranks: int) -> None:
     gpu = device == "cuda"
     if gpu:
         torch.cuda.set_device(rank)
-    model: Any = InternVLForConditionalGeneration.from_pretrained(
-        folder / "model", dtype=torch.bfloat16 if gpu else torch.float32, attn_implementation="sdpa")
-    model.to(device).train()
-    if model.config.text_config.model_type == "qwen3_moe":
-        model.model.language_model.set_experts_implementation("grouped_mm")
+    model = load_model(folder / "model", TYPES[dtype], mode == "compiled").to(device)
     if ranks > 1:
         shard(model, folder, device, rank, ranks)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, weight_decay=0.01, fused=True)
-    batch = {name: tensor.to(device) for name, tensor in read_batch(folder / "dump", rank, ranks).items()}
+    batch = read_batch(folder / "dump", model.config.model_type == "idefics3", rank, ranks)
+    batch = {name: t.to(device, model.dtype if t.is_floating_point() else t.dtype) for name, t in batch.items()}
     for _ in range(steps):
         started = time.perf_counter()
         loss = model(**batch, logits_to_keep=batch["labels"].shape[1], use_cache=False).loss
@@ -87,4 +125,4 @@ if __name__ == "__main__":
     if sys.argv[1] == "probe":
         print(json.dumps(probe()))
     else:
-        train(Path(sys.argv[1]), sys.argv[2], *map(int, sys.argv[3:]))
+        train(Path(sys.argv[1]), sys.argv[2], sys.argv[3], sys.argv[4], *map(int, sys.argv[5:]))

@@ -1,10 +1,10 @@
 #!/bin/bash
-# sbatch configs/slurm.sh configs/internvl3_5-30b-a3b.json --meta_path my/meta.json --output_dir out
+# sbatch --nodes 2 configs/slurm.sh configs/internvl3_5-30b-a3b.json --meta_path my/meta.json --output_dir out
 #
 # Half an hour before the time limit Slurm signals this script. The job then saves at the end of its step and stops, and
 # the script queues it again. A requeued job resumes from its newest checkpoint, even with --overwrite_output_dir True.
 # That half hour must cover a step and a save; raise the number after the @ if it does not. In case it fails, the job
-# also saves every hour (--save_minutes).
+# also saves every hour (--save_minutes). docs/launching.md says how to cancel a job and keep its work.
 #SBATCH --job-name=lockstep
 #SBATCH --nodes=1
 #SBATCH --ntasks-per-node=8
@@ -16,14 +16,18 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-export OMP_NUM_THREADS=${SLURM_CPUS_PER_TASK:-1}
-# mpirun starts all ranks of another node from one Slurm task, which must not be held to one rank's cores.
-unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK
-mpirun -np "$SLURM_NTASKS" --bind-to none "${LOCKSTEP:-lockstep}" train --device cuda "$@" &
+cores=${SLURM_CPUS_PER_TASK:-1}
+LOCKSTEP_SECRET=$(head -c 24 /dev/urandom | base64)
+export LOCKSTEP_SECRET OMP_NUM_THREADS=$cores
+
+# NCCL must see all of a node's GPUs. --wait ends a rank that is left behind when the others have exited.
+srun --mpi=none --cpus-per-task="$cores" --gpu-bind=none --wait=90 "${LOCKSTEP:-lockstep}" train --device cuda "$@" &
 launcher=$!
 
-# mpirun passes SIGUSR1 on to the ranks. A signal also ends `wait` early, so wait until the launcher is gone.
+# srun passes SIGUSR1 on to the ranks. SIGTERM goes to them too, and this script must last until they have saved.
 trap 'out_of_time=1; kill -USR1 "$launcher"' USR1
+trap : TERM
+# A signal also ends `wait` early, so wait until the launcher is gone.
 while kill -0 "$launcher" 2>/dev/null; do wait "$launcher"; done
 wait "$launcher"
 status=$?

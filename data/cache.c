@@ -22,13 +22,16 @@ static uint64_t chunk_key(const Template *template, RecordChunk chunk) {
     int64_t by_aspect[] = {o->dynamic_image_size, o->min_dynamic_patch, source->max_dynamic_patch, o->use_thumbnail,
                            o->pad2square};
     int64_t by_edge[] = {o->do_image_splitting, o->image_longest_edge};
-    int64_t limits[] = {o->max_seq_length,      o->use_packed_ds, o->max_packed_tokens,
-                        o->num_images_expected, o->vocabulary,    o->questions};
+    int64_t whole[] = {o->image_min_token_num, o->image_max_token_num};
+    int64_t limits[] = {
+        o->max_seq_length, o->use_packed_ds, o->max_packed_tokens, o->num_images_expected, o->vocabulary,
+        o->questions,      o->pairs,         o->ignores_pairs};
     uint64_t key = hash_number(template_hash(template), path_stamp("/proc/self/exe"));
     key = hash_bytes(key, reading, sizeof reading);
     key = hash_bytes(key, tiles, sizeof tiles);
     key = hash_bytes(key, by_aspect, sizeof by_aspect);
     key = hash_bytes(key, by_edge, sizeof by_edge);
+    key = hash_bytes(key, whole, sizeof whole);
     key = hash_bytes(key, limits, sizeof limits);
     for (int i = 0; i < source->folders.count; i++) key = hash_string(key, source->folders.items[i]);
     for (int64_t i = 0; i < chunk.count; i++) key = hash_number(key, chunk.records[i].hash);

@@ -26,13 +26,15 @@ typedef struct {
     bool stored_pixels, fit_tiles;
     int64_t min_dynamic_patch, max_dynamic_patch; /* these five are for TILING_BY_ASPECT, */
     bool dynamic_image_size, use_thumbnail, pad2square;
-    int64_t image_longest_edge; /* and these two for TILING_BY_EDGE */
+    int64_t image_longest_edge; /* these two for TILING_BY_EDGE, */
     bool do_image_splitting;
-    const struct json_t *columns; /* the new name of each key, or NULL */
-    const char *system;           /* the text itself, or NULL. This and the next four are for RULES_SWIFT. */
+    int64_t image_min_token_num, image_max_token_num; /* and these for TILING_WHOLE */
+    const struct json_t *columns;                     /* the new name of each key, or NULL */
+    const char *system; /* the text itself, or NULL. This and the next four are for RULES_SWIFT. */
     Strings model_name, model_author;
     Labelling labelling; /* these two are --loss_scale */
     bool ignore_empty_think;
+    bool plain_boxes; /* --bbox_format new */
     int64_t max_seq_length;
     Truncation truncation_strategy;
     bool use_packed_ds;
@@ -43,6 +45,8 @@ typedef struct {
     bool decode;                          /* read every picture in full while indexing */
     /* Not a flag: a sample is its record up to where the last answer starts, and the record needs no such answer. */
     bool questions;
+    /* Nor are these. Each record is a preference pair; or a pair's keys are passed over, as by the first release. */
+    bool pairs, ignores_pairs;
 
     /* From the model */
     const ChatFormat *chat;
@@ -64,7 +68,10 @@ void tokenizer_encode(const Tokenizer *tokenizer, const char *utf8, int64_t size
 void tokenizer_decode(const Tokenizer *tokenizer, int32_t id, Text *appended);
 int32_t tokenizer_added_id(const Tokenizer *tokenizer, const char *token); /* -1 if absent */
 uint64_t tokenizer_hash(const Tokenizer *tokenizer);                       /* of all that decides an encoding */
+/* The token that a tokenizer.model puts before each text, or "". tokenizer_encode() leaves it to the template. */
+const char *tokenizer_bos(const Tokenizer *tokenizer);
 
+const char *template_begin(const ChatFormat *chat, const Tokenizer *tokenizer); /* of each sample */
 /* A token that the template needs and the tokenizer lacks, or NULL. */
 const char *template_lacked_token(const ChatFormat *chat, const Tokenizer *tokenizer);
 int32_t template_image_token(const ChatFormat *chat, const Tokenizer *tokenizer);       /* the id of a slot, or -1 */
@@ -102,6 +109,9 @@ void dataset_name_corrections(const Dataset *dataset, Text *appended);
 typedef struct {
     int64_t rows, length; /* after the cut, and before it */
     int64_t labelled, tiles;
+    int64_t largest_view;    /* as in Capacity */
+    int64_t longest;         /* of its sequences, before the cut */
+    int64_t chosen_labelled; /* of a pair */
 } SampleSize;
 
 /* The usable samples, repeats counted, are numbered from 0 in the order of the files. */
@@ -125,11 +135,12 @@ const BadSamples *dataset_bad_samples(const Dataset *dataset);
 typedef struct Schedule Schedule;
 
 typedef struct {
-    int64_t packs;            /* a step, over all consumers */
-    int64_t samples_per_pack; /* when not packing. A step's samples then depend only on packs * samples_per_pack. */
-    bool held_out;            /* the split_dataset_ratio share of the samples, in place of the rest */
-    bool for_evaluation;      /* nothing is augmented, whatever the meta file says */
-    double row_cost, pair_cost, tile_cost; /* of a row, of a pair of rows that attend, and of a tile; any one unit */
+    int64_t packs;              /* a step, over all consumers */
+    int64_t samples_per_pack;   /* when not packing. A step's samples then depend only on packs * samples_per_pack. */
+    bool held_out;              /* the split_dataset_ratio share of the samples, in place of the rest */
+    bool for_evaluation;        /* nothing is augmented, whatever the meta file says */
+    double row_cost, pair_cost; /* of a row, and of a pair of rows that attend; in any one unit */
+    double tile_cost, tile_pair_cost; /* the same of tiles */
 } ScheduleOptions;
 
 typedef struct {
@@ -140,6 +151,12 @@ typedef struct {
 Schedule *schedule_create(const Dataset *dataset, const ScheduleOptions *options);
 void schedule_destroy(Schedule *schedule);
 ScheduleSize schedule_size(const Schedule *schedule);
+/* (samples of the dataset, PAIR) the reference's log-probabilities, which the loader then puts in the packs. The table
+ * is borrowed. They hold only for the same pixels, so every epoch then takes the first one's draws. A pair whose entry
+ * is NaN is left out. */
+void schedule_use_references(Schedule *schedule, const float *references);
+/* The samples of a step, of all consumers together. They stay valid until the next call. */
+const int32_t *schedule_step_samples(Schedule *schedule, int64_t step, int64_t *count);
 /* The costliest consumer's cost over the mean cost, averaged over the first steps. */
 double schedule_imbalance(const Schedule *schedule, int consumers);
 

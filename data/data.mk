@@ -1,5 +1,5 @@
 # Resizing uses AVX2, which is the baseline on x86-64, as it is for the kernels.
-$(BUILD)/objects/data/image/resize.o: ALL_CFLAGS += $(if $(filter x86_64-%,$(shell $(CC) -dumpmachine)),-mavx2)
+$(BUILD)/objects/data/image/resize.o: ALL_CFLAGS += $(if $(X86),-mavx2)
 
 $(BUILD)/bench/tiling: $(BUILD)/objects/bench/tiling.o $(BUILD)/liblockstep.a
 	@mkdir -p $(@D)

@@ -98,7 +98,13 @@ int64_t dataset_samples(const Dataset *d) { return d->n_samples; }
 
 SampleSize dataset_sample_size(const Dataset *d, int64_t id) {
     Measure m = sample_measure(d, id);
-    return (SampleSize){.rows = m.rows, .length = m.length, .labelled = m.labelled, .tiles = m.tiles};
+    return (SampleSize){.rows = m.rows,
+                        .length = m.length,
+                        .labelled = m.labelled,
+                        .tiles = m.tiles,
+                        .largest_view = sample_views(d, id).largest,
+                        .longest = max64(sample_chosen(d, id).length, m.length - sample_chosen(d, id).length),
+                        .chosen_labelled = sample_chosen(d, id).labelled};
 }
 
 /* Reads a sample again and writes it into a pack. Free the sample also after a failure. */
@@ -108,7 +114,9 @@ static bool read_into(const Dataset *d, int64_t id, Draw draw, Sample *sample, P
     Fault fault;
     progress_loading(place.path, place.line);
     bool ok = index_read(&d->index, d->samples[id], sample, &fault);
-    if (ok && memcmp(&sample->measure, &indexed, sizeof indexed) != 0)
+    bool has_grown = ok && sample->views.largest > sample_views(d, id).largest;
+    bool has_shifted = ok && sample_chosen_part(sample).rows != sample_chosen(d, id).rows;
+    if (ok && (has_grown || has_shifted || memcmp(&sample->measure, &indexed, sizeof indexed) != 0))
         ok = fail(&fault.why, "an image changed while in use");
     ok = ok && sample_write(sample, draw, into, &fault);
     progress_loading(NULL, 0);
@@ -128,7 +136,7 @@ bool load_sample(const Dataset *d, int64_t id, Draw draw, Pack into, Error *err)
 }
 
 bool dataset_load(const Dataset *d, int64_t id, Pack *pack, Error *err) {
-    *pack = pack_for_sample(d->options, id, sample_measure(d, id));
+    *pack = pack_for_sample(d->options, packed_sample(d, id));
     if (load_sample(d, id, sample_draw(d, id, 0, true), *pack, err)) return true;
     pack_free(pack);
     return fail_within(err, "%s", dataset_place(d, id).text);
@@ -136,7 +144,7 @@ bool dataset_load(const Dataset *d, int64_t id, Pack *pack, Error *err) {
 
 bool dataset_load_question(const Dataset *d, int64_t id, Question *question, Error *err) {
     assert(d->options->questions);
-    *question = (Question){.pack = pack_for_sample(d->options, id, sample_measure(d, id))};
+    *question = (Question){.pack = pack_for_sample(d->options, packed_sample(d, id))};
     Sample sample;
     bool ok = read_into(d, id, sample_draw(d, id, 0, false), &sample, question->pack, err);
     if (ok) {

@@ -13,6 +13,16 @@ struct Dataset {
 static inline Measure sample_measure(const Dataset *dataset, int64_t id) {
     return dataset->index.entries[dataset->samples[id]].measure;
 }
+static inline Views sample_views(const Dataset *dataset, int64_t id) {
+    return dataset->index.entries[dataset->samples[id]].views;
+}
+static inline ChosenPart sample_chosen(const Dataset *dataset, int64_t id) {
+    return dataset->index.entries[dataset->samples[id]].chosen;
+}
+static inline PackedSample packed_sample(const Dataset *dataset, int64_t id) {
+    Measure m = sample_measure(dataset, id);
+    return (PackedSample){.id = id, .rows = m.rows, .tiles = m.tiles, .chosen_rows = sample_chosen(dataset, id).rows};
+}
 static inline Place sample_place(const Dataset *dataset, int64_t id) {
     return record_place(&dataset->index, dataset->samples[id]);
 }

@@ -225,6 +225,13 @@ static bool is_repeat(const Record *record, const char *key, const json_t *value
     return found;
 }
 
+/* A server's prompt ends with <think>, so the answers that it logs begin in the middle of a thought. */
+static void check_thoughts(const Record *record, Doubts *doubts) {
+    for (const Turn *turn = record->turns; turn < record->turns + record->n_turns; turn++)
+        if (turn->role == ROLE_ASSISTANT && strstr(turn->text.data, "</think>") && !strstr(turn->text.data, "<think>"))
+            raise_doubt(doubts, DOUBT_THOUGHT, "");
+}
+
 static bool search_value(const Search *s, const char *key, json_t *value);
 
 /* Texts count only beside something that was used, since notes such as "metadata" may hold any key. */
@@ -258,11 +265,11 @@ static bool search_value(const Search *s, const char *key, json_t *value) {
 }
 
 void find_doubts(Record *record, Doubts *doubts) {
-    doubts->found = 0;
     if (record->n_used > 0) qsort(record->used, record->n_used, sizeof(json_t *), by_address);
     if (record->overruled) raise_doubt(doubts, DOUBT_TEXT, record->overruled);
     if (record->n_used > 0) search_value(&(Search){record, doubts}, "", record->json);
     check_marks(record, doubts);
+    check_thoughts(record, doubts);
     if (record->liberties.key_twice) raise_doubt(doubts, DOUBT_TWICE, "");
     if (record->liberties.mended) raise_doubt(doubts, DOUBT_MENDED, "");
     if (record->may_be_table) raise_doubt(doubts, DOUBT_TABLE, "");

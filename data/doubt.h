@@ -2,7 +2,7 @@
 #pragma once
 #include "data/record.h"
 
-typedef enum { DOUBT_PICTURE, DOUBT_TEXT, DOUBT_TWICE, DOUBT_MENDED, DOUBT_TABLE, DOUBTS } Doubt;
+typedef enum { DOUBT_PICTURE, DOUBT_TEXT, DOUBT_TWICE, DOUBT_MENDED, DOUBT_TABLE, DOUBT_THOUGHT, DOUBTS } Doubt;
 
 typedef struct {
     uint32_t found;       /* a bit for each Doubt */
@@ -11,5 +11,6 @@ typedef struct {
 
 static inline bool has_doubt(uint32_t found, Doubt doubt) { return found & (1U << doubt); }
 
-/* Compares all that a record holds with what was read of it. Its missing tags must have been added. */
+/* Compares all that a record holds with what was read of it, and adds to the doubts. Its missing tags must have been
+ * added. */
 void find_doubts(Record *record, Doubts *doubts);

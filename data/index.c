@@ -86,13 +86,8 @@ static Entry measure_record(const Index *index, const Source *source, const File
     progress_loading(source->path, span.line);
     bool ok = sample_read(&sample, &index->template, source, file, span, dependencies, &fault) &&
               (!index->options->decode || sample_decode(&sample, (Draw){0}, NULL, &fault));
-    Entry entry = {.measure = sample.measure};
-    if (ok) {
-        Doubts doubts;
-        find_doubts(&sample.record, &doubts);
-        entry.doubts = doubts.found;
-        entry.pictures = fingerprint_visuals(sample.visuals, sample.n_visuals, dependencies);
-    }
+    Doubts doubts;
+    Entry entry = ok ? sample_entry(&sample, dependencies, &doubts) : (Entry){.measure = sample.measure};
     progress_loading(NULL, 0);
     sample_free(&sample);
     free(*reason);
@@ -108,7 +103,7 @@ static bool recheck_bad_records(const Index *index, RecordChunk chunk, const Fil
     for (int64_t i = 0; i < chunk.count; i++) {
         if (chunk.entries[i].measure.cause == CAUSE_NONE) continue;
         Entry again = measure_record(index, chunk.source, file, chunk.records[i], NULL, &reasons[i]);
-        if (memcmp(&again, &chunk.entries[i], sizeof again) != 0) changed++;
+        if (memcmp(&again.measure, &chunk.entries[i].measure, sizeof again.measure) != 0) changed++;
     }
     return changed == 0;
 }
@@ -201,7 +196,7 @@ static void warn_of_doubt(Index *index, Doubt doubt, int64_t count) {
     Sample sample;
     Fault fault;
     Doubts doubts = {0};
-    if (index_read(index, first, &sample, &fault)) find_doubts(&sample.record, &doubts);
+    if (index_read(index, first, &sample, &fault)) sample_entry(&sample, NULL, &doubts);
     sample_free(&sample);
     report_doubt(&index->bad, doubt, count, record_place(index, first), doubts.evidence[doubt].text);
 }
@@ -209,7 +204,7 @@ static void warn_of_doubt(Index *index, Doubt doubt, int64_t count) {
 static void take_messages(Index *index, const Text *messages, int parts) {
     const char **rest = NEW(const char *, parts);
     for (int part = 0; part < parts; part++) rest[part] = messages[part].data + sizeof(MessageHeader);
-    Report report = {.bad = &index->bad};
+    Report report = {.bad = &index->bad, .image = &index->options->image};
     for (int64_t first = 0, number = 0; first < index->records.count; number++) {
         RecordChunk chunk = chunk_at(index, first);
         rest[number % parts] = take_chunk(chunk, rest[number % parts], &report);

@@ -1,4 +1,4 @@
-/* The index: where each record lies and what it measures, in 52 bytes. Text and pixels stay on disk. */
+/* The index: where each record lies and what it measures, in 64 bytes. Text and pixels stay on disk. */
 #pragma once
 #include "data/report.h"
 

@@ -1,6 +1,7 @@
 /* A ring of packs that worker threads fill, a sample at a time. The index gives each sample's place in its pack
  * beforehand, so the result does not depend on the threads. */
 #include <assert.h>
+#include <math.h>
 #include <omp.h>
 #include <pthread.h>
 #include <stdlib.h>
@@ -39,6 +40,7 @@ static void skip_sample(const Loader *l, Pack *place, PackedSample sample) {
     place->tokens += sample.rows;
     place->labels += sample.rows;
     place->pixels += sample.tiles * tile_bytes(l->schedule->dataset->options);
+    if (place->grids) place->grids += sample.tiles;
 }
 
 /* Loads the oldest sample not yet started, if there is one. The lock is held before and after, not during. */
@@ -84,10 +86,11 @@ static void queue_pack(Loader *l) {
     Pack *pack = &entry->pack;
     pack->n_samples = 0;
     for (int64_t i = l->share.starts[k]; i < l->share.starts[k + 1]; i++) {
-        Measure m = sample_measure(s->dataset, l->share.items[i]);
-        pack->samples[pack->n_samples++] = (PackedSample){.id = l->share.items[i], .rows = m.rows, .tiles = m.tiles};
+        PackedSample sample = packed_sample(s->dataset, l->share.items[i]);
+        if (s->references) memcpy(sample.reference, s->references + PAIR * sample.id, sizeof sample.reference);
+        if (!isnan(sample.reference[CHOSEN])) pack->samples[pack->n_samples++] = sample;
     }
-    entry->epoch = l->epoch.number;
+    entry->epoch = s->references ? 0 : l->epoch.number;
     entry->started = 0;
     entry->finished = 0;
     entry->next_free = *pack;
@@ -160,6 +163,7 @@ static void close_pack(const Loader *l, QueuedPack *entry, Text *skipped) {
             memmove(to.tokens, from.tokens, sample.rows * sizeof *to.tokens);
             memmove(to.labels, from.labels, sample.rows * sizeof *to.labels);
             if (to.pixels != from.pixels) memmove(to.pixels, from.pixels, sample.tiles * tile_bytes(d->options));
+            if (to.grids) memmove(to.grids, from.grids, sample.tiles * sizeof *to.grids);
             pack->samples[pack->n_samples++] = sample;
             pack->rows += sample.rows;
             pack->tiles += sample.tiles;

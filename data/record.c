@@ -6,6 +6,8 @@
 #include <strings.h>
 
 #include "base/memory.h"
+#include "data/pair.h"
+#include "data/thinking.h"
 #include "data/tools.h"
 
 /* Who speaks: one of the roles, or else these. A tool's turns become those of the assistant and of the user. */
@@ -27,7 +29,8 @@ typedef struct {
     Record *record;
     const ChatFormat *chat;
     Fault *fault;
-    Error *err; /* the fault's */
+    Error *err;     /* the fault's */
+    json_t *answer; /* of a pair: turns that follow the record's own */
     int last_speaker;
     int bare_parts[VISUAL_KINDS], named_parts[VISUAL_KINDS]; /* of content, without and with a source of their own */
 } Reader;
@@ -83,16 +86,18 @@ bool record_add_missing_tags(Record *record, const ChatFormat *chat, Fault *faul
         for (int64_t tags = record_count_tags(record, kind); tags < record->visuals[kind].count; tags++)
             append_tag(&text, chat, kind);
     }
-    if (text.size == 0) return true;
     for (Turn *turn = record->turns; turn < record->turns + record->n_turns; turn++) {
         if (turn->role == ROLE_SYSTEM || !turn->takes_tags) continue;
-        text_append(&text, turn->text.data, turn->text.size);
-        free(turn->text.data);
-        turn->text = text;
+        if (text.size > 0) {
+            text_append(&text, turn->text.data, turn->text.size);
+            free(turn->text.data);
+            turn->text = text;
+        }
+        if (chat->trims && !record->plain) trim_start(&turn->text, 0);
         return true;
     }
     free(text.data);
-    return blame(fault, CAUSE_SLOTS, "there is no turn of the user to show the image in");
+    return text.size == 0 || blame(fault, CAUSE_SLOTS, "there is no turn of the user to show the image in");
 }
 
 static void note_use(Record *record, const json_t *value) { APPEND(record->used, record->n_used, value); }
@@ -175,11 +180,25 @@ static Turn *turn_for(Reader *r, int speaker) {
     return turn;
 }
 
+/* Trims the message that starts at this byte, if the template asks. The start of the first question waits for
+ * record_add_missing_tags(), since white space after such a tag stays. */
+static void trim_message(const Reader *r, Turn *turn, int64_t first) {
+    if (!r->chat->trims || r->record->plain) return;
+    bool opens = first == 0 && (turn == r->record->turns || turn[-1].role == ROLE_SYSTEM);
+    if (!opens || turn->role != ROLE_USER) trim_start(&turn->text, first);
+    trim_end(&turn->text, first);
+    if (turn->role == ROLE_ASSISTANT) pad_thinking(&turn->text);
+}
+
 static bool add_text_turn(Reader *r, int speaker, const json_t *content) {
     if (r->record->rules == RULES_SWIFT && speaker == ROLE_USER && r->last_speaker == TOOL_RESPONSE)
         return fail(r->err, "a question follows a tool's response; put an answer between them");
     if (speaker == PLAIN_TEXT) r->record->plain = true;
-    return read_content(r, turn_for(r, speaker), content);
+    Turn *turn = turn_for(r, speaker);
+    int64_t first = turn->text.size;
+    bool ok = read_content(r, turn, content);
+    trim_message(r, turn, first);
+    return ok;
 }
 
 static bool check_takes_tools(Reader *r) {
@@ -190,7 +209,11 @@ static bool check_takes_tools(Reader *r) {
 static bool add_calls(Reader *r, json_t *calls) {
     if (!check_takes_tools(r)) return false;
     note_use(r->record, calls);
-    return tools_write_calls(r->chat, calls, &turn_for(r, TOOL_CALL)->text, &r->record->liberties, r->err);
+    bool follows_text =
+        r->last_speaker == ROLE_ASSISTANT && says_more_than_thinking(&record_last_turn(r->record)->text);
+    Text *text = &turn_for(r, TOOL_CALL)->text;
+    if (follows_text && r->chat->tools->before_calls) text_append_string(text, r->chat->tools->before_calls);
+    return tools_write_calls(r->chat, calls, text, &r->record->liberties, r->err);
 }
 
 /* ms-swift writes the response to such an answer in another format. */
@@ -207,10 +230,12 @@ static bool add_response(Reader *r, const json_t *content) {
     Turn *turn = turn_for(r, TOOL_RESPONSE);
     if (turn->text.size > 0) text_append_string(&turn->text, "\n");
     text_append_string(&turn->text, r->chat->tools->response_open);
+    int64_t first = turn->text.size;
     bool is_data = json_is_array(content) && !json_member(json_array_get(content, 0), "type");
     if (is_data || json_is_object(content)) note_use(r->record, content);
     if (is_data) append_value(r->record->rules, &turn->text, content);
     bool ok = is_data || read_content(r, turn, content);
+    trim_message(r, turn, first);
     text_append_string(&turn->text, r->chat->tools->response_close);
     return ok;
 }
@@ -314,10 +339,12 @@ static bool read_question(Reader *r, const json_t *json) {
 }
 
 /* A top-level system text counts only where the turns bring none. */
-static void add_system_text(Record *record, const json_t *system) {
+static void add_system_text(Reader *r, const json_t *system) {
+    Record *record = r->record;
     bool given = !is_empty(system) || (record->rules == RULES_SWIFT && json_is_string(system));
     if (!given || record->turns[0].role == ROLE_SYSTEM || record->plain) return;
     use_as_text(record, &record_insert_turn(record, 0, ROLE_SYSTEM)->text, system);
+    trim_message(r, record->turns, 0);
 }
 
 static bool read_tools(Reader *r, json_t *given) {
@@ -366,9 +393,9 @@ static bool read_object(Reader *r, const json_t *json) {
         return fail(r->err, "\"objects\" are not supported without --template; give one, or write boxes into the text");
     json_t *messages = any_member(json, CONVERSATION_KEYS);
     bool ok = messages ? read_messages(r, messages) : read_question(r, json);
-    if (!ok) return false;
+    if (!ok || (r->answer && !read_messages(r, r->answer))) return false;
     if (r->record->n_turns == 0) return fail(r->err, "the conversation has no turns");
-    add_system_text(r->record, any_member(json, SYSTEM_KEYS));
+    add_system_text(r, any_member(json, SYSTEM_KEYS));
     if (!read_visuals(r, VISUAL_IMAGE, json_member(json, "image"), json_member(json, "images"))) return false;
     const json_t *video = r->record->visuals[VISUAL_IMAGE].count ? NULL : json_member(json, "video"); /* as InternVL */
     return read_visuals(r, VISUAL_VIDEO, video, json_member(json, "videos")) &&
@@ -391,7 +418,23 @@ static void rename_columns(json_t *object, const json_t *columns) {
     json_object_update_new(object, renamed);
 }
 
-bool record_parse(Record *record, const DataOptions *options, const char *utf8, int64_t size, Fault *fault) {
+/* Only the last answer is scored. */
+static bool read_half_of_pair(Reader *r, Preferred which) {
+    Record *record = r->record;
+    r->answer = pair_take(record->json, which, r->fault);
+    if (!r->answer) return false;
+    bool ok = read_object(r, record->json);
+    json_object_set_new(record->json, which == CHOSEN ? "chosen" : "rejected", r->answer);
+    if (!ok) return false;
+    int last_round = record_last_round(record);
+    for (int i = 0; i < last_round; i++) record->turns[i].loss = LOSS_OFF;
+    return last_round < record->n_turns ||
+           blame(r->fault, CAUSE_NO_PAIR, "its %s conversation does not end in an answer",
+                 which == CHOSEN ? "chosen" : "rejected");
+}
+
+static bool parse(Record *record, const DataOptions *options, const char *utf8, int64_t size, Preferred which,
+                  Fault *fault) {
     const ChatFormat *chat = options->chat;
     *record = (Record){.rules = chat->rules};
     record->json = parse_value(chat->rules, utf8, size, &record->liberties, &fault->why);
@@ -399,7 +442,19 @@ bool record_parse(Record *record, const DataOptions *options, const char *utf8, 
     if (options->columns) rename_columns(record->json, options->columns);
     Reader reader = {.record = record, .chat = chat, .fault = fault, .err = &fault->why, .last_speaker = NOBODY};
     fault->cause = CAUSE_FORM; /* unless the failure names another */
+    const char *key = options->ignores_pairs ? NULL : pair_key(record->json);
+    if ((options->pairs && json_is_object(record->json)) || (options->questions && key))
+        return read_half_of_pair(&reader, which);
+    if (key) return blame(fault, CAUSE_PAIR, "it has \"%s\"", key);
     return read_object(&reader, record->json);
+}
+
+bool record_parse(Record *record, const DataOptions *options, const char *utf8, int64_t size, Fault *fault) {
+    return parse(record, options, utf8, size, CHOSEN, fault);
+}
+
+bool record_parse_rejected(Record *record, const DataOptions *options, const char *utf8, int64_t size, Fault *fault) {
+    return parse(record, options, utf8, size, REJECTED, fault);
 }
 
 void record_free(Record *record) {

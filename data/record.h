@@ -50,8 +50,9 @@ typedef struct {
     bool is_table, may_be_table; /* saved by columns; the first makes it bad */
 } Record;
 
-/* Free it also after a failure. */
+/* Of a pair, these give the chosen conversation and the rejected one. Free the record also after a failure. */
 bool record_parse(Record *record, const DataOptions *options, const char *utf8, int64_t size, Fault *fault);
+bool record_parse_rejected(Record *record, const DataOptions *options, const char *utf8, int64_t size, Fault *fault);
 void record_free(Record *record);
 Turn *record_add_turn(Record *record, Role role);
 Turn *record_insert_turn(Record *record, int at, Role role);

@@ -26,6 +26,14 @@ static const Explanation EXPLANATIONS[CAUSES] = {
                               "--fit_tiles True lowers them; all fit with --num_images_expected"},
     [CAUSE_TEMPLATE] = {"something that the template cannot write",
                         "rewrite it as text and pictures, or remove the record"},
+    [CAUSE_PAIR] =
+        {"a preference pair, in supervised training",
+         "add --rlhf_type dpo or a --loss_type; docs/preference.md also says how to pass over the rejected answer"},
+    [CAUSE_NO_PAIR] = {"a single answer, in preference training",
+                       "give pairs as docs/preference.md describes, or leave out --rlhf_type and --loss_type"},
+    [CAUSE_SAME_PAIR] = {"a pair with nothing to choose between", "remove the record"},
+    [CAUSE_PAIR_OVERFILLS] = {"a pair too long for a pack",
+                              "--fit_tiles True lowers the tiles of such samples; all fit with --max_packed_tokens"},
 };
 
 static const Explanation WARNINGS[DOUBTS] = {
@@ -37,6 +45,8 @@ static const Explanation WARNINGS[DOUBTS] = {
     [DOUBT_MENDED] = {"were mended to parse, which can change a value that is trained on as JSON",
                       "check with --show, or write strict JSON with huge integers in quotes"},
     [DOUBT_TABLE] = {"may be a table saved by columns, which is trained on as one text", "if so, " SAVE_BY_ROWS},
+    [DOUBT_THOUGHT] = {"have an answer with </think> and no <think>, so its thought is trained on as part of the reply",
+                       "begin it with <think>"},
 };
 
 /* A path need not be UTF-8, but JSON must. */
@@ -65,7 +75,7 @@ void report_add(Report *report, Place place, Entry entry, const char *reason) {
     report->bad->count++;
     group->count++;
     group->longest = max64(group->longest, measure.length);
-    group->most_tiles = max64(group->most_tiles, measure.tiles);
+    group->most_tile_units = max64(group->most_tile_units, in_tile_units(report->image, measure.tiles));
     if (!reason[0]) return;
     append_skipped_line(place, reason, &report->bad->jsonl);
     if (group->count > EXAMPLES || group->examples.size >= EXAMPLE_BYTES / 2) return;
@@ -76,8 +86,8 @@ void report_add(Report *report, Place place, Entry entry, const char *reason) {
 static void summarise(const FaultGroup *group, Cause cause, Text *summary) {
     text_printf(summary, "  %s: %ld record%s; %s", EXPLANATIONS[cause].what, group->count, group->count == 1 ? "" : "s",
                 EXPLANATIONS[cause].remedy);
-    if (cause == CAUSE_TOO_LONG) text_printf(summary, " %ld", group->longest);
-    if (cause == CAUSE_TOO_MANY_TILES) text_printf(summary, " %ld", group->most_tiles);
+    if (cause == CAUSE_TOO_LONG || cause == CAUSE_PAIR_OVERFILLS) text_printf(summary, " %ld", group->longest);
+    if (cause == CAUSE_TOO_MANY_TILES) text_printf(summary, " %ld", group->most_tile_units);
     text_printf(summary, "\n%s", group->examples.data ? group->examples.data : "");
     if (group->shown < group->count) text_printf(summary, "    and %ld more\n", group->count - group->shown);
 }

@@ -9,13 +9,14 @@ typedef struct {
 } Place;
 
 typedef struct {
-    int64_t count, shown, longest, most_tiles;
+    int64_t count, shown, longest, most_tile_units;
     Text examples;
 } FaultGroup;
 
-/* Starts as {.bad = ...}. Records are added in the order of the files. */
+/* Starts as {.bad = ..., .image = ...}. Records are added in the order of the files. */
 typedef struct {
     BadSamples *bad;
+    const ImageFormat *image;
     FaultGroup groups[CAUSES];
     int64_t doubts[DOUBTS]; /* the records with each */
 } Report;

@@ -48,34 +48,45 @@ static void fill_name(Text *text, const char *mark, Strings names, const Record 
 static bool take_paths(Text *text, Record *record, const ChatFormat *chat, Error *err) {
     Editor e = edit(text);
     bool ok = true;
-    for (const char *open = strstr(e.rest, chat->image_open); ok && open;) {
-        const char *path = open + strlen(chat->image_open), *end = path;
-        while (*end && *end != '\n' && (end == path || !starts_with(end, chat->image_close))) end++;
-        if (starts_with(end, chat->image_close)) {
+    for (const char *open = strstr(e.rest, chat->path_open); ok && open;) {
+        const char *path = open + strlen(chat->path_open), *end = path;
+        while (*end && *end != '\n' && (end == path || !starts_with(end, chat->path_close))) end++;
+        if (starts_with(end, chat->path_close)) {
             json_t *name = json_stringn_nocheck(path, end - path);
             if (!record->paths_in_text) record->paths_in_text = json_array();
             json_array_append_new(record->paths_in_text, name);
             ok = record_add_visual(record, VISUAL_IMAGE, json_string_value(name), err);
-            cut(&e, open, end + strlen(chat->image_close) - open);
+            cut(&e, open, end + strlen(chat->path_close) - open);
             text_append_string(&e.result, TAGS[VISUAL_IMAGE]);
         }
-        open = strstr(end, chat->image_open);
+        open = strstr(end, chat->path_open);
     }
     finish(&e);
     return ok;
 }
 
+static void strip_newlines(Text *text) {
+    while (text->size > 0 && text->data[text->size - 1] == '\n') text->data[--text->size] = '\0';
+    int64_t leading = strspn(text->data, "\n");
+    text->size -= leading;
+    memmove(text->data, text->data + leading, text->size + 1);
+}
+
 bool rewrite_turns(Record *record, const DataOptions *o, Fault *fault) {
     if (record->rules != RULES_SWIFT) return true;
-    if (o->system && !record->plain && record->turns[0].role != ROLE_SYSTEM)
+    bool has_system = o->system && (o->system[0] || !o->chat->after_system); /* an empty one would leave a trace */
+    if (has_system && !record->plain && record->turns[0].role != ROLE_SYSTEM)
         text_append_string(&record_insert_turn(record, 0, ROLE_SYSTEM)->text, o->system);
-    bool seeks_paths = o->chat->takes_paths && o->image.tile_tokens > 0 && record->visuals[VISUAL_IMAGE].count == 0;
+    bool seeks_paths = o->chat->path_open && o->image.tile_tokens > 0 && record->visuals[VISUAL_IMAGE].count == 0;
     int forgotten = o->chat->thinks && o->labelling == LABEL_LAST_ROUND ? record_last_round(record) : 0;
     for (int i = 0; i < record->n_turns; i++) {
         Turn *turn = &record->turns[i];
         if (turn->role == ROLE_SYSTEM) continue;
         fill_name(&turn->text, "{{NAME}}", o->model_name, record);
         fill_name(&turn->text, "{{AUTHOR}}", o->model_author, record);
+        bool is_whole = !turn->continues && (turn == record_last_turn(record) || !turn[1].continues);
+        if (o->chat->strips_newlines && turn->role == ROLE_ASSISTANT && is_whole && !record->plain)
+            strip_newlines(&turn->text);
         if (i < forgotten && turn->role == ROLE_ASSISTANT && !turn->continues) remove_thinking(&turn->text);
         if (seeks_paths && !take_paths(&turn->text, record, o->chat, &fault->why)) return blame_as(fault, CAUSE_FORM);
     }
@@ -117,13 +128,16 @@ static bool write_box(const Objects *o, size_t box, Text *text, Error *err) {
         scaled[i] = nearbyint(share * BOX_SCALE) + 0.0; /* the sum turns -0 into 0 */
     }
     if (!well_formed) return fail(err, "box %zu must be [x1, y1, x2, y2] or [x, y], in numbers", box + 1);
-    text_append_string(text, o->format->box_open);
-    if (count == 2)
-        text_printf(text, "%.0f, %.0f", scaled[0], scaled[1]);
-    else
-        text_printf(text, "%.0f, %.0f, %.0f, %.0f", fmin(scaled[0], scaled[2]), fmin(scaled[1], scaled[3]),
-                    fmax(scaled[0], scaled[2]), fmax(scaled[1], scaled[3]));
-    text_append_string(text, o->format->box_close);
+    const GroundingFormat *f = o->format;
+    text_append_string(text, f->box_open);
+    if (count == 2) {
+        text_printf(text, "%.0f%s%.0f", scaled[0], f->after_x, scaled[1]);
+    } else {
+        text_printf(text, "%.0f%s%.0f", fmin(scaled[0], scaled[2]), f->after_x, fmin(scaled[1], scaled[3]));
+        text_append_string(text, f->between_corners);
+        text_printf(text, "%.0f%s%.0f", fmax(scaled[0], scaled[2]), f->after_x, fmax(scaled[1], scaled[3]));
+    }
+    text_append_string(text, f->box_close);
     return true;
 }
 
@@ -146,10 +160,13 @@ static bool write_objects(Objects *o, Text *text, Error *err) {
 
 static bool is_list_or_absent(const json_t *value) { return !value || json_is_array(value); }
 
-bool rewrite_objects(Record *record, const ChatFormat *chat, const Visual *images, Fault *fault) {
+bool rewrite_objects(Record *record, const DataOptions *o, const Visual *images, Fault *fault) {
+    static const GroundingFormat plain = {
+        .ref_open = "", .ref_close = "", .box_open = "[", .box_close = "]", .after_x = ", ", .between_corners = ", "};
+    const ChatFormat *chat = o->chat;
     const json_t *given = json_member(record->json, "objects");
     const char *type = json_member_string(given, "bbox_type", "real");
-    Objects objects = {.format = chat->grounding,
+    Objects objects = {.format = o->plain_boxes ? &plain : chat->grounding,
                        .refs = json_member(given, "ref"),
                        .boxes = json_member(given, "bbox"),
                        .image_ids = json_member(given, "image_id"),

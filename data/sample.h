@@ -1,6 +1,8 @@
 /* One record made ready: parsed, its pictures found, templated, fitted to the length limit, and checked. The index and
  * the loader take this same path, so they cannot disagree. */
 #pragma once
+#include "base/number.h"
+#include "data/doubt.h"
 #include "data/fingerprint.h"
 #include "data/template.h"
 
@@ -13,20 +15,36 @@ typedef struct {
     uint32_t unseen : 1; /* only for that hash: see earlier_unseen() */
 } Measure;
 
+/* A view is the tiles that attend to each other in the vision tower: a whole picture's, or else a single one. */
+typedef struct {
+    int32_t largest;
+    float pairs; /* of tiles that attend, over all of a sample's views */
+} Views;
+
+/* What a pair's measure holds of its chosen conversation. */
+typedef struct {
+    int32_t rows, length, labelled;
+} ChosenPart;
+
 /* What the index keeps of a record. A bad one has only its measure. */
 typedef struct {
     Measure measure;
+    Views views;
+    ChosenPart chosen; /* zeros unless it is a pair */
     Fingerprint pictures;
     uint32_t doubts; /* as Doubts.found */
 } Entry;
 
-typedef struct {
+/* Of a pair this is the chosen conversation, but `measure` and `views` are of both. */
+typedef struct Sample {
     Record record;
+    struct Sample *rejected; /* NULL unless it is a pair */
     Visual *visuals;
     int n_visuals;
     Sequence sequence; /* before the cut */
-    int64_t first_row; /* that the cut keeps */
+    Range kept;        /* the rows that the cut keeps */
     Measure measure;
+    Views views;
     bool is_question;   /* the sequence ends where the record's last turn, an answer, starts */
     bool has_reference; /* that answer is the record's own */
 } Sample;
@@ -34,11 +52,14 @@ typedef struct {
 /* Free it also after a failure. `dependencies` may be NULL. */
 bool sample_read(Sample *sample, const Template *template, const Source *source, const File *file, Span span,
                  Dependencies *dependencies, Fault *fault);
+/* What the index keeps of a sample that was read, and the evidence of its doubts. `dependencies` may be NULL. */
+Entry sample_entry(Sample *sample, Dependencies *dependencies, Doubts *doubts);
+ChosenPart sample_chosen_part(const Sample *sample);
 /* Writes (tiles, size, size, 3), or with NULL only checks that every picture decodes. */
 bool sample_decode(const Sample *sample, Draw draw, uint8_t *pixels, Fault *fault);
-/* Writes its rows and pixels at the start of `into`, whose arrays have room for them. */
+/* Writes its rows and tiles at the start of `into`, whose arrays have room for them. */
 bool sample_write(const Sample *sample, Draw draw, Pack into, Fault *fault);
 void sample_free(Sample *sample);
 
-Pack pack_create(const DataOptions *options, Capacity capacity);               /* empty */
-Pack pack_for_sample(const DataOptions *options, int64_t id, Measure measure); /* ready for sample_write() */
+Pack pack_create(const DataOptions *options, Capacity capacity);       /* empty */
+Pack pack_for_sample(const DataOptions *options, PackedSample sample); /* ready for sample_write() */

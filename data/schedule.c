@@ -58,10 +58,19 @@ static void select_samples(Schedule *s) {
         if (use[d->samples[id]] != (s->options.held_out ? HELD_OUT : TRAINED)) continue;
         if (s->options.held_out) use[d->samples[id]] = UNUSED; /* it counts once, however often it is repeated */
         s->samples[s->size.samples++] = id;
-        s->size.tokens += sample_measure(d, id).rows;
-        s->size.capacity.longest = max64(s->size.capacity.longest, sample_measure(d, id).rows);
+        PackedSample sample = packed_sample(d, id);
+        s->size.tokens += sample.rows;
+        for (int i = 0; i < sequences_in(sample); i++)
+            s->size.capacity.longest = max64(s->size.capacity.longest, sequence_rows(sample, i));
+        s->size.capacity.largest_view = max64(s->size.capacity.largest_view, sample_views(d, id).largest);
     }
     free(use);
+}
+
+/* Its size for the packer, whose time grows with the number of distinct counts of tiles. */
+static SizeClass class_of(const Schedule *s, int32_t id) {
+    Measure m = sample_measure(s->dataset, id);
+    return (SizeClass){.rows = m.rows, .tiles = in_tile_units(&s->dataset->options->image, m.tiles)};
 }
 
 typedef enum { BY_ROWS, BY_TILES } SortKey;
@@ -71,8 +80,8 @@ static void sort_samples(Schedule *s, SortKey by) {
     int64_t count = s->size.samples;
     int32_t *keys = NEW(int32_t, count), *sorted = NEW(int32_t, count), highest = 0;
     for (int64_t i = 0; i < count; i++) {
-        Measure m = sample_measure(s->dataset, s->samples[i]);
-        keys[i] = by == BY_TILES ? (int32_t)m.tiles : m.rows;
+        SizeClass size = class_of(s, s->samples[i]);
+        keys[i] = by == BY_TILES ? size.tiles : size.rows;
         highest = max64(highest, keys[i]);
     }
     int32_t *starts = NEW(int32_t, highest + 2);
@@ -91,16 +100,16 @@ static void plan_packed(Schedule *s) {
     sort_samples(s, BY_ROWS);
     sort_samples(s, BY_TILES);
     for (int64_t i = 0; i < s->size.samples; i++) {
-        Measure m = sample_measure(s->dataset, s->samples[i]);
-        if (i == 0 || s->classes[s->n_classes - 1].rows != m.rows || s->classes[s->n_classes - 1].tiles != m.tiles)
-            APPEND(s->classes, s->n_classes, (SizeClass){.rows = m.rows, .tiles = m.tiles});
+        SizeClass c = class_of(s, s->samples[i]);
+        if (i == 0 || s->classes[s->n_classes - 1].rows != c.rows || s->classes[s->n_classes - 1].tiles != c.tiles)
+            APPEND(s->classes, s->n_classes, c);
         s->classes[s->n_classes - 1].count++;
     }
     Capacity limit = {.rows = o->max_packed_tokens,
                       .tiles = o->num_images_expected > 0 ? o->num_images_expected : INT32_MAX,
                       .samples = INT32_MAX};
     s->packs = pack_classes(s->classes, s->n_classes, limit, true, epoch_key(s, 0, DRAW_PACKING));
-    Capacity *most = &s->size.capacity;
+    Capacity *most = &s->most;
     for (int64_t pack = 0; pack < s->packs.count; pack++) {
         int64_t rows = 0, tiles = 0;
         for (int64_t i = s->packs.starts[pack]; i < s->packs.starts[pack + 1]; i++) {
@@ -119,15 +128,13 @@ static void plan_packed(Schedule *s) {
  * as the dataset's (r * packs)-th longest. */
 static void plan_unpacked(Schedule *s) {
     int64_t count = s->size.samples, packs = s->options.packs, per_step = packs * s->options.samples_per_pack;
-    Capacity *most = &s->size.capacity;
+    Capacity *most = &s->most;
     most->samples = min64(s->options.samples_per_pack, ceil_div(count, packs));
     sort_samples(s, BY_TILES);
-    for (int64_t r = 0; r < most->samples; r++)
-        most->tiles += sample_measure(s->dataset, s->samples[count - 1 - r]).tiles;
+    for (int64_t r = 0; r < most->samples; r++) most->tiles += class_of(s, s->samples[count - 1 - r]).tiles;
     sort_samples(s, BY_ROWS);
     for (int64_t r = 0; r < most->samples; r++)
         most->rows += sample_measure(s->dataset, s->samples[count - 1 - r * packs]).rows;
-    if (most->tiles > 0) most->tiles = min64(most->tiles, most->rows / s->dataset->options->image.tile_tokens);
     s->size.steps = ceil_div(count, per_step);
     s->size.packs = count / per_step * packs + min64(count % per_step, packs);
 }
@@ -140,18 +147,26 @@ Schedule *schedule_create(const Dataset *dataset, const ScheduleOptions *options
         plan_packed(s);
     else
         plan_unpacked(s);
+    const ImageFormat *image = &dataset->options->image;
+    Capacity *capacity = &s->size.capacity;
+    capacity->rows = s->most.rows;
+    capacity->samples = s->most.samples;
+    if (s->most.tiles > 0) capacity->tiles = min64(s->most.tiles * tile_unit(image), s->most.rows / image->tile_tokens);
     return s;
 }
 
 void schedule_destroy(Schedule *s) {
     if (!s) return;
     lists_free(&s->packs);
+    lists_free(&s->listed.packs);
     free(s->samples);
     free(s->classes);
     free(s);
 }
 
 ScheduleSize schedule_size(const Schedule *s) { return s->size; }
+
+void schedule_use_references(Schedule *s, const float *references) { s->references = references; }
 
 static int32_t *copy_of_samples(const Schedule *s) {
     return memcpy(NEW(int32_t, s->size.samples), s->samples, s->size.samples * sizeof *s->samples);
@@ -171,8 +186,8 @@ static Lists pack_anew(const Schedule *s, int64_t epoch) {
     enum { SMALL_DATASET = 50000, TRIES = 4 };
     if (epoch == 0 || s->size.samples > SMALL_DATASET) return (Lists){0};
     for (int try = 0; try < TRIES; try++) {
-        Lists packs = pack_classes(s->classes, s->n_classes, s->size.capacity, false,
-                                   random_key(epoch_key(s, epoch, DRAW_PACKING), try));
+        Lists packs =
+            pack_classes(s->classes, s->n_classes, s->most, false, random_key(epoch_key(s, epoch, DRAW_PACKING), try));
         if (packs.count == s->packs.count) return packs;
         lists_free(&packs);
     }
@@ -206,9 +221,11 @@ static Lists shuffle_into_packs(const Schedule *s, int64_t epoch) {
 }
 
 static double sample_cost(const Schedule *s, int32_t id) {
-    Measure m = sample_measure(s->dataset, id);
-    double pairs = (double)m.rows * (m.rows + 1) / 2;
-    return m.rows * s->options.row_cost + pairs * s->options.pair_cost + m.tiles * s->options.tile_cost;
+    PackedSample m = packed_sample(s->dataset, id);
+    double pairs = 0;
+    for (int i = 0; i < sequences_in(m); i++) pairs += (double)sequence_rows(m, i) * (sequence_rows(m, i) + 1) / 2;
+    double tower = m.tiles * s->options.tile_cost + sample_views(s->dataset, id).pairs * s->options.tile_pair_cost;
+    return m.rows * s->options.row_cost + pairs * s->options.pair_cost + tower;
 }
 
 /* The packs of a step when not packing. */
@@ -255,8 +272,8 @@ static Lists consumer_share(const Schedule *s, Lists packs, int consumer, int co
     return share;
 }
 
-Lists schedule_step(const Schedule *s, Epoch *epoch, int64_t step, int consumer, int consumers) {
-    if (s->size.steps == 0) return consumer_share(s, (Lists){0}, consumer, consumers, &epoch->imbalance);
+/* The lists are its packs, or a single one when not packing. They point into the epoch. */
+static Lists whole_step(const Schedule *s, Epoch *epoch, int64_t step) {
     bool packing = s->dataset->options->use_packed_ds;
     int64_t number = step / s->size.steps, within = step % s->size.steps;
     if (!epoch->packs.items || epoch->number != number) {
@@ -265,13 +282,21 @@ Lists schedule_step(const Schedule *s, Epoch *epoch, int64_t step, int consumer,
         epoch->packs = packing ? shuffle_into_packs(s, number) : shuffle_into_steps(s, number);
     }
     Lists all = epoch->packs;
-    if (packing) {
-        int64_t first = within * s->options.packs;
-        Lists packs = {
-            .items = all.items, .starts = all.starts + first, .count = min64(s->options.packs, all.count - first)};
-        return consumer_share(s, packs, consumer, consumers, &epoch->imbalance);
-    }
-    Lists packs = balance_into_packs(s, all.items + all.starts[within], list_size(&all, within));
+    int64_t per_step = packing ? s->options.packs : 1, first = within * per_step;
+    return (Lists){.items = all.items, .starts = all.starts + first, .count = min64(per_step, all.count - first)};
+}
+
+const int32_t *schedule_step_samples(Schedule *s, int64_t step, int64_t *count) {
+    Lists whole = whole_step(s, &s->listed, step);
+    *count = whole.starts[whole.count] - whole.starts[0];
+    return whole.items + whole.starts[0];
+}
+
+Lists schedule_step(const Schedule *s, Epoch *epoch, int64_t step, int consumer, int consumers) {
+    if (s->size.steps == 0) return consumer_share(s, (Lists){0}, consumer, consumers, &epoch->imbalance);
+    Lists whole = whole_step(s, epoch, step);
+    if (s->dataset->options->use_packed_ds) return consumer_share(s, whole, consumer, consumers, &epoch->imbalance);
+    Lists packs = balance_into_packs(s, whole.items + whole.starts[0], list_size(&whole, 0));
     Lists share = consumer_share(s, packs, consumer, consumers, &epoch->imbalance);
     lists_free(&packs);
     return share;

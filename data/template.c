@@ -11,6 +11,10 @@
 
 static const char *or_empty(const char *string) { return string ? string : ""; }
 
+const char *template_begin(const ChatFormat *chat, const Tokenizer *tokenizer) {
+    return chat->begin ? chat->begin : tokenizer_bos(tokenizer);
+}
+
 int32_t template_image_token(const ChatFormat *chat, const Tokenizer *tokenizer) {
     return chat->image_token ? tokenizer_added_id(tokenizer, chat->image_token) : -1;
 }
@@ -94,7 +98,8 @@ static uint64_t hash_flags(uint64_t hash, const DataOptions *o) {
     Text columns = {0};
     python_dumps(&columns, o->columns);
     const char *texts[] = {o->system, columns.data};
-    int64_t choices[] = {o->labelling, o->ignore_empty_think, o->truncation_strategy, o->model_name.count};
+    int64_t choices[] = {o->labelling, o->ignore_empty_think, o->truncation_strategy, o->model_name.count,
+                         o->plain_boxes};
     hash = hash_strings(hash_bytes(hash, choices, sizeof choices), texts, COUNT_OF(texts));
     free(columns.data);
     hash = hash_strings(hash, (const char *const *)o->model_name.items, o->model_name.count);
@@ -104,14 +109,15 @@ static uint64_t hash_flags(uint64_t hash, const DataOptions *o) {
 uint64_t template_hash(const Template *t) {
     const ChatFormat *c = t->chat;
     const ToolFormat *tools = c->tools ? c->tools : &(ToolFormat){0};
-    const char *turns[] = {c->begin, c->end, c->separator, c->space, c->default_system, c->empty_thinking};
+    const char *turns[] = {c->begin,          c->end,         c->separator, c->space, c->default_system,
+                           c->empty_thinking, c->after_system};
     const char *pictures[] = {c->image_token, c->image_open, c->image_close, c->after_image, c->after_added_tag};
     const char *grids[] = {c->tile_open, c->row_end, c->grid_end, c->frame_open, c->frame_separator};
     const char *tool_text[] = {tools->list_open,  tools->list_close,    tools->call_open,
                                tools->call_close, tools->response_open, tools->response_close};
     const GroundingFormat *grounding = c->grounding ? c->grounding : &(GroundingFormat){0};
     const char *objects[] = {grounding->ref_open, grounding->ref_close, grounding->box_open, grounding->box_close};
-    int64_t switches[] = {c->rules, c->thinks, c->takes_paths};
+    int64_t switches[] = {c->rules, c->thinks, c->path_open != NULL, c->trims, c->strips_newlines};
     uint64_t hash = hash_bytes(tokenizer_hash(t->tokenizer), switches, sizeof switches);
     hash = hash_flags(hash, t->options);
     hash = hash_strings(hash, c->headers, CHAT_ROLES);
@@ -150,6 +156,7 @@ typedef struct {
     Sequence *out;
     Text pending;  /* not yet tokenized */
     bool labelled; /* whether the pending text is */
+    bool in_turn;  /* the system text has opened the question's */
     Visual *next[VISUAL_KINDS];
     int left[VISUAL_KINDS];
 } Renderer;
@@ -302,10 +309,16 @@ static void end_answer(Renderer *r, const Turn *last_part, bool is_last) {
     put(r, r->chat->end);
 }
 
-static void write_tools(Renderer *r, const Turn *system) {
-    if (r->record->tools.size == 0) return;
-    if (system->text.size > 0 || r->chat->rules == RULES_SWIFT) put(r, "\n\n");
-    put(r, r->record->tools.data);
+static void write_text_with_tools(Renderer *r, const Turn *system) {
+    if (r->chat->tools->list_first) {
+        put(r, r->record->tools.data);
+        if (system->text.size > 0) put(r, "\n\n");
+        write_text(r, system);
+    } else {
+        write_text(r, system);
+        if (system->text.size > 0 || r->chat->rules == RULES_SWIFT) put(r, "\n\n");
+        put(r, r->record->tools.data);
+    }
 }
 
 static void write_turn(Renderer *r, const Turn *turn) {
@@ -314,15 +327,23 @@ static void write_turn(Renderer *r, const Turn *turn) {
     bool is_last = turn == record_last_turn(r->record);
     if (whole) flush(r);
     int64_t first = r->out->tokens.count;
-    if (!turn->continues) put(r, chat->headers[turn->role]);
+    if (!turn->continues && !r->in_turn) put(r, chat->headers[turn->role]);
+    r->in_turn = turn->role == ROLE_SYSTEM && chat->after_system;
+    if (r->in_turn) {
+        write_text(r, turn);
+        put(r, chat->after_system);
+        return;
+    }
     if (is_answer && !whole) {
         write_part(r, turn);
         if (!is_last && turn[1].continues) return;
         end_answer(r, turn, is_last);
     } else {
         write_space(r, turn);
-        write_text(r, turn);
-        if (turn->role == ROLE_SYSTEM) write_tools(r, turn);
+        if (turn->role == ROLE_SYSTEM && r->record->tools.size > 0)
+            write_text_with_tools(r, turn);
+        else
+            write_text(r, turn);
         put(r, chat->end);
     }
     set_labelled(r, r->template->options->labelling == LABEL_ALL);
@@ -354,7 +375,7 @@ static void write_conversation(Renderer *r) {
         if (opens && turn->role == ROLE_ASSISTANT && r->chat->rules == RULES_SWIFT)
             write_turn(r, &(Turn){.role = ROLE_USER, .text = text_view("")});
         bool is_empty_system = turn->role == ROLE_SYSTEM && turn->text.size == 0 && record->tools.size == 0;
-        if (!is_empty_system || r->chat->rules == RULES_INTERNVL) write_turn(r, turn);
+        if (!is_empty_system || r->chat->rules == RULES_INTERNVL || r->chat->after_system) write_turn(r, turn);
     }
     if (r->chat->rules == RULES_SWIFT && record_last_turn(record)->role == ROLE_USER) {
         put(r, r->chat->headers[ROLE_ASSISTANT]); /* of the answer that the record lacks */
@@ -373,7 +394,7 @@ void template_apply(const Template *t, const Record *record, Visual *visuals, Se
                   .out = sequence,
                   .next = {[VISUAL_IMAGE] = visuals, [VISUAL_VIDEO] = visuals + images},
                   .left = {[VISUAL_IMAGE] = images, [VISUAL_VIDEO] = videos}};
-    put(&r, t->chat->begin);
+    put(&r, template_begin(t->chat, t->tokenizer));
     if (record->plain) {
         set_labelled(&r, true);
         write_text(&r, &record->turns[0]);

@@ -1,5 +1,7 @@
 #include "data/thinking.h"
 
+#include <stdlib.h>
+
 #include "data/tokenizer/normalizer.h"
 
 static const char OPEN[] = "<think>", CLOSE[] = "</think>";
@@ -21,13 +23,49 @@ int64_t empty_thinking_size(const Text *answer) {
     return starts_with(close, CLOSE) ? after_space(close + strlen(CLOSE)) - answer->data : 0;
 }
 
+static const char *after_last_block(const char *answer) {
+    for (const char *at = strstr(answer, CLOSE); at; at = strstr(answer, CLOSE)) answer = at + strlen(CLOSE);
+    return answer;
+}
+
+bool says_more_than_thinking(const Text *answer) {
+    return after_space(after_last_block(answer->data)) < answer->data + answer->size;
+}
+
+static void remove_bytes(Text *text, int64_t first, const char *end) {
+    int64_t kept = text->data + text->size - end;
+    memmove(text->data + first, end, kept + 1);
+    text->size = first + kept;
+}
+
+void trim_start(Text *text, int64_t first) { remove_bytes(text, first, after_space(text->data + first)); }
+
+void trim_end(Text *text, int64_t first) {
+    const char *end = text->data + first, *limit = text->data + text->size;
+    for (const char *at = after_space(end); at < limit; at = after_space(end)) end = at + 1;
+    remove_bytes(text, end - text->data, limit);
+}
+
+void pad_thinking(Text *answer) {
+    const char *close = strstr(answer->data, CLOSE), *thought = answer->data;
+    if (!close || !strstr(answer->data, OPEN)) return;
+    for (const char *at = strstr(thought, OPEN); at && at < close; at = strstr(thought, OPEN))
+        thought = at + strlen(OPEN);
+    const char *rest = close + strlen(CLOSE);
+    rest += strspn(rest, "\n");
+    Text padded = {0};
+    text_printf(&padded, "%s\n", OPEN);
+    int64_t first = padded.size;
+    text_append(&padded, thought, close - thought);
+    trim_start(&padded, first);
+    trim_end(&padded, first);
+    text_printf(&padded, "\n%s\n\n", CLOSE);
+    text_append(&padded, rest, answer->data + answer->size - rest);
+    free(answer->data);
+    *answer = padded;
+}
+
 void remove_thinking(Text *answer) {
-    const char *start = answer->data, *limit = answer->data + answer->size;
-    for (const char *at = strstr(start, CLOSE); at; at = strstr(start, CLOSE)) start = at + strlen(CLOSE);
-    start = after_space(start);
-    const char *end = start;
-    for (const char *at = start; at < limit; at = after_space(end)) end = at + 1;
-    answer->size = end - start;
-    memmove(answer->data, start, answer->size);
-    answer->data[answer->size] = '\0';
+    remove_bytes(answer, 0, after_space(after_last_block(answer->data)));
+    trim_end(answer, 0);
 }

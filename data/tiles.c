@@ -17,11 +17,13 @@ bool check_tiling(const DataOptions *options, Error *err) {
 }
 
 int64_t grid_limit(const DataOptions *options, int64_t max_dynamic_patch, int64_t pictures) {
+    if (is_seen_whole(options)) return options->image_max_token_num;
     if (!by_edge(options)) return max64(1, max_dynamic_patch / pictures);
     return options->do_image_splitting ? ceil_div(options->image_longest_edge, options->force_image_size) : 1;
 }
 
 Str grid_limit_flag(const DataOptions *options, int64_t limit, int64_t pictures) {
+    if (is_seen_whole(options)) return strf("--image_max_token_num %ld", limit);
     if (!by_edge(options)) return strf("--max_dynamic_patch %ld", limit * pictures);
     if (limit == 1) return strf("--do_image_splitting False");
     return strf("--image_longest_edge %ld", limit * options->force_image_size);
@@ -32,6 +34,16 @@ static Size shrunk(const DataOptions *options, Size size) {
     if (options->max_pixels <= 0 || size.width * size.height <= options->max_pixels) return size;
     double aspect = (double)size.width / size.height, height = sqrt(options->max_pixels / aspect);
     return (Size){max64(1, height * aspect), max64(1, height)};
+}
+
+bool check_picture_size(const DataOptions *options, Size size, Error *err) {
+    Size seen = shrunk(options, size);
+    int64_t side = max64(size.width, size.height);
+    if (is_seen_whole(options) && max64(seen.width, seen.height) > MAX_ASPECT * min64(seen.width, seen.height))
+        return fail(err, "it is %ld x %ld pixels, and this model takes sides in a ratio of at most %d; crop or pad it",
+                    seen.width, seen.height, MAX_ASPECT);
+    return !options->pad2square || side * side <= MAX_IMAGE_PIXELS ||
+           fail(err, "--pad2square would take it over the limit of %d pixels", MAX_IMAGE_PIXELS);
 }
 
 /* The nearest shape wins. On a tie the larger grid does, if the picture would fill half of it. */
@@ -77,7 +89,21 @@ static Size grid_by_edge(const DataOptions *options, Size size, int64_t limit) {
     return (Size){ceil_div(size.width, side), ceil_div(size.height, side)};
 }
 
+/* Qwen's smart_resize. The order of the arithmetic matters here too, and halves round to even. */
+static Size grid_of_whole(const DataOptions *options, Size size, int64_t most_tiles) {
+    double side = (double)options->force_image_size, width = (double)size.width, height = (double)size.height;
+    Size grid = {max64(1, nearbyint(width / side)), max64(1, nearbyint(height / side))};
+    if (grid.width * grid.height > most_tiles) {
+        double excess = sqrt(width * height / (most_tiles * side * side));
+        return (Size){max64(1, floor(width / excess / side)), max64(1, floor(height / excess / side))};
+    }
+    if (grid.width * grid.height >= options->image_min_token_num) return grid;
+    double lack = sqrt(options->image_min_token_num * side * side / (width * height));
+    return (Size){ceil(width * lack / side), ceil(height * lack / side)};
+}
+
 Size choose_grid(const DataOptions *options, Size size, int64_t limit) {
+    if (is_seen_whole(options)) return grid_of_whole(options, shrunk(options, size), limit);
     if (by_edge(options)) return grid_by_edge(options, shrunk(options, size), limit);
     return grid_by_aspect(options, shrunk(options, size), limit);
 }

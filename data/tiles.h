@@ -4,15 +4,18 @@
 #include "data/data.h"
 #include "data/image/image.h"
 
-enum { MAX_TILES_AN_IMAGE = 1024, MAX_LONGEST_EDGE = 4096 };
+enum { MAX_TILES_AN_IMAGE = 1024, MAX_LONGEST_EDGE = 4096, MAX_ASPECT = 200 };
 
 static inline int64_t tile_bytes(const DataOptions *options) {
     return 3 * options->force_image_size * options->force_image_size;
 }
 
-bool check_tiling(const DataOptions *options, Error *err);
+static inline bool is_seen_whole(const DataOptions *options) { return options->image.tiling == TILING_WHOLE; }
 
-/* A limit on a grid is the most tiles in it under TILING_BY_ASPECT, and the most along a side under TILING_BY_EDGE.
+bool check_tiling(const DataOptions *options, Error *err);
+bool check_picture_size(const DataOptions *options, Size size, Error *err); /* the tiling can take it */
+
+/* A limit on a grid is the most tiles along a side under TILING_BY_EDGE, and otherwise the most tiles in it.
  * These give the limit that the flags set for each of a record's pictures, and the flag that would set another. */
 int64_t grid_limit(const DataOptions *options, int64_t max_dynamic_patch, int64_t pictures);
 Str grid_limit_flag(const DataOptions *options, int64_t limit, int64_t pictures);

@@ -39,19 +39,42 @@ void tools_write_list(const ChatFormat *chat, const json_t *tools, Text *text, J
     text_append_string(text, chat->tools->list_close);
 }
 
+static void write_as_json(ChatRules rules, json_t *name, json_t *arguments, Text *text) {
+    json_t *call = json_pack("{sOsO}", "name", name, "arguments", arguments);
+    append_value(rules, text, call);
+    json_decref(call);
+}
+
+static bool write_as_tags(ChatRules rules, const json_t *name, json_t *arguments, Text *text, Error *err) {
+    const char *key;
+    json_t *value;
+    text_printf(text, "<function=%s>\n", json_string_value(name));
+    json_object_foreach(arguments, key, value) {
+        text_printf(text, "<parameter=%s>\n", key);
+        append_value(rules, text, value);
+        text_append_string(text, "\n</parameter>\n");
+    }
+    text_append_string(text, "</function>");
+    return json_is_object(arguments) || is_empty(arguments) ||
+           fail(err, "the \"arguments\" of a tool call must be an object, or its JSON text");
+}
+
 static bool write_call(const ChatFormat *chat, json_t *call, Text *text, JsonLiberties *liberties, Error *err) {
     if (json_member(call, "function")) call = json_member(call, "function");
     json_t *name = json_member(call, "name"), *given = any_member(call, "arguments parameters");
     if (!json_is_string(name)) return fail(err, "a tool call needs a \"name\"");
     json_t *arguments = is_empty(given) ? json_object() : unquoted(chat->rules, given, liberties, err);
     if (!arguments) arguments = json_incref(given); /* text that is not JSON stays a string */
-    json_t *written = json_pack("{sOso}", "name", name, "arguments", arguments);
     if (text->size > 0 && text->data[text->size - 1] != '\n') text_append_string(text, "\n");
     text_append_string(text, chat->tools->call_open);
-    append_value(chat->rules, text, written);
+    bool ok = true;
+    if (chat->tools->calls_as_tags)
+        ok = write_as_tags(chat->rules, name, arguments, text, err);
+    else
+        write_as_json(chat->rules, name, arguments, text);
     text_append_string(text, chat->tools->call_close);
-    json_decref(written);
-    return true;
+    json_decref(arguments);
+    return ok;
 }
 
 bool tools_write_calls(const ChatFormat *chat, json_t *given, Text *text, JsonLiberties *liberties, Error *err) {

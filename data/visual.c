@@ -22,10 +22,7 @@ static bool read_header(Visual *v, const char *path, Fault *fault) {
     file_close(&file);
     if (!ok) return unreadable(path, fault);
     v->size = image_size(v->header, v->options->stored_pixels);
-    int64_t side = max64(v->size.width, v->size.height);
-    return !v->options->pad2square || side * side <= MAX_IMAGE_PIXELS ||
-           blame(fault, CAUSE_UNREADABLE, "--pad2square would take an image over the limit of %d pixels",
-                 MAX_IMAGE_PIXELS);
+    return check_picture_size(v->options, v->size, &fault->why) || unreadable(path, fault);
 }
 
 static bool read_frames(const Visual *v, const char *path, FrameVisitor *visit, void *context, Fault *fault) {
@@ -144,8 +141,10 @@ bool visual_decode(const Visual *v, Draw draw, uint8_t *out, Fault *fault) {
         if (!read_frames(v, frame_path(v, c.frame, NULL).text, cut_frame, &c, fault)) return false;
     }
     Size tile = {v->options->force_image_size, v->options->force_image_size};
-    for (int64_t i = 0; draw.augment && v->source->augment && i < c.done; i++)
+    for (int64_t i = 0; draw.augment && v->source->augment && i < c.done; i++) {
+        int64_t view = is_seen_whole(v->options) ? 0 : i; /* tiles that are seen together get one quality */
         image_degrade(out + i * tile_bytes(v->options), tile,
-                      LOWEST_QUALITY + random_below(random_key(draw.key, DRAW_AUGMENT), i, QUALITIES));
+                      LOWEST_QUALITY + random_below(random_key(draw.key, DRAW_AUGMENT), view, QUALITIES));
+    }
     return !out || c.done == v->tiles || blame(fault, CAUSE_UNREADABLE, "a video changed while in use");
 }

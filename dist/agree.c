@@ -6,6 +6,7 @@
 #include "base/hash.h"
 #include "base/memory.h"
 #include "dist/executor.h"
+#include "dist/launch/launcher.h"
 
 void share(World world, const char *what, const void *mine, void *all, int64_t bytes) {
     if (bytes) memmove((char *)all + world.rank * bytes, mine, bytes);
@@ -71,9 +72,15 @@ Node find_node(World world) {
     for (int rank = 0; rank < world.ranks; rank++) {
         if (!same_text(&hosts[rank], &hosts[world.rank])) continue;
         node.ranks++;
-        if (rank < world.rank) node.rank++;
+        if (rank < world.rank) node.gpu++;
     }
     texts_free(hosts, world.ranks);
+    node.gpus = node.ranks;
+    Launch own = launched();
+    if (own.local_rank >= 0) {
+        node.gpu = own.local_rank;
+        node.gpus = (int)max64(own.local_rank + 1, own.ranks_in_log);
+    }
     return node;
 }
 
@@ -162,5 +169,5 @@ bool agree_on(World world, const json_t *facts, Error *err) {
 
 int report_agreed(World world, const Error *err, int status) {
     if (status) watchdog_remember(err);
-    return world.rank == 0 ? error_report(err, status) : status;
+    return world.rank == 0 || launched().place_in_log == 0 ? error_report(err, status) : status;
 }

@@ -15,10 +15,12 @@ void texts_free(Text *texts, int count);
 /* Gives every rank the bytes of rank 0. */
 void share_from_first(World world, const char *what, void *bytes, int64_t size);
 
-/* Ranks that share a host's name share a node. */
+/* Ranks that share a host's name share a node. A launcher that gives a LOCAL_RANK knows better which GPU is whose:
+ * it may run two of its nodes on one host, or on two hosts of one name. */
 typedef struct {
-    int rank, ranks; /* within this rank's node */
-    int run;         /* ranks per node if the nodes are runs of so many, as two-level exchanges need; else all ranks */
+    int ranks;     /* on this rank's node */
+    int gpu, gpus; /* which of the GPUs that it sees is this rank's, and how many it must see */
+    int run;       /* ranks per node if the nodes are runs of so many, as two-level exchanges need; else all ranks */
 } Node;
 
 Node find_node(World world);
@@ -29,5 +31,5 @@ bool agree(World world, bool ok, Error *err);
 bool agree_naming_rank(World world, bool ok, Error *err);
 /* True if every rank has the same facts. Otherwise names the first that differs and the ranks in the minority. */
 bool agree_on(World world, const json_t *facts, Error *err);
-/* Reports an agreed error once, and returns the status. */
+/* Reports an agreed error once in each log, and returns the status. */
 int report_agreed(World world, const Error *err, int status);

@@ -29,7 +29,7 @@ static inline int group_rank(Group group, int rank, int index) {
     return rank + (index - group_index(group, rank)) * group.stride;
 }
 
-/* Sizes may pass 2 GiB. Over MPI a call blocks and ignores the stream; over NCCL it is queued on the stream. */
+/* Sizes may pass 2 GiB. On the host a call blocks and ignores the stream; over NCCL it is queued on the stream. */
 typedef struct {
     /* `parts` is (group.size, bytes). This rank's part is in place; the others are filled. */
     bool (*all_gather)(void *parts, int64_t bytes, Group group, Stream *stream, Error *err);

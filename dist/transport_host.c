@@ -3,8 +3,7 @@
  *   - Calls that do not match have no defined result there. Here the tag holds a call's kind and size, so that such
  *     calls stall, and are reported, rather than swap bytes.
  *   - They need a communicator for each group, and MPI 3 counts in an int. */
-#include "dist/launcher.h"
-#include "dist/wire.h"
+#include "dist/launch/launcher.h"
 
 typedef enum { ALL_GATHER, ALL_TO_ALL, GATHER_TO_ROOT, COLLECTIVES } Collective;
 
@@ -18,7 +17,7 @@ static Message receive_from(int peer, void *array, int64_t offset, int64_t size)
 
 static bool move(const Message *messages, int count, Collective collective, int64_t bytes, Error *err) {
     int tag = (int)(bytes % (MOST_TAGS / COLLECTIVES) * COLLECTIVES + collective);
-    return count == 0 || wire_move(messages, count, tag, err);
+    return count == 0 || world_wire()->move(messages, count, tag, err);
 }
 
 /* The index of the member so far from this rank, round the ring of the group. */

@@ -26,8 +26,6 @@ typedef struct {
     void *bytes;
 } Posted;
 
-const bool WIRE_HAS_MPI = true;
-
 static MPI_Comm side; /* the watchdog's; everything else travels on MPI_COMM_WORLD */
 static Posted *posted;
 static int n_posted;
@@ -49,7 +47,7 @@ static void give_way(double since) {
         sleep_seconds(fmin(waited / 1000, 1e-3));
 }
 
-bool wire_start(World *world, Error *err) {
+static bool start(World *world, Error *err) {
     int threads = 0;
     setenv("OMPI_MCA_ess_singleton_isolated", "1", 0); /* under a foreign launcher, fork no daemon */
     if (!succeeded(MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &threads), "start", err)) return false;
@@ -77,7 +75,7 @@ static bool await(MPI_Request *requests, int count, Error *err) {
     return true;
 }
 
-bool wire_move(const Message *messages, int count, int tag, Error *err) {
+static bool move(const Message *messages, int count, int tag, Error *err) {
     assert(count <= MOST_MESSAGES);
     for (int64_t at = 0;; at += PIECE_BYTES) {
         MPI_Request requests[MOST_MESSAGES];
@@ -95,8 +93,8 @@ bool wire_move(const Message *messages, int count, int tag, Error *err) {
     }
 }
 
-/* The send is synchronous so that wire_stop() knows when none is left in flight. */
-void wire_post(int peer, const void *bytes, int size) {
+/* The send is synchronous so that stop() knows when none is left in flight. */
+static void post(int peer, const void *bytes, int size) {
     Posted post = {.bytes = memcpy(NEW(char, size), bytes, size)};
     if (MPI_Issend(post.bytes, size, MPI_BYTE, peer, 0, side, &post.request) != MPI_SUCCESS)
         free(post.bytes);
@@ -113,7 +111,7 @@ static void release_delivered(void) {
     }
 }
 
-bool wire_poll(void *bytes, int capacity) {
+static bool poll_side(void *bytes, int capacity) {
     int arrived = 0;
     MPI_Status status;
     for (int i = 0; i < 2 && !arrived; i++) /* a probe that finds nothing may itself bring a message in */
@@ -123,12 +121,12 @@ bool wire_poll(void *bytes, int capacity) {
 }
 
 /* MPI wants every message received before it ends. So each rank goes on receiving until all have had theirs taken. */
-void wire_stop(void) {
+static void stop(void) {
     MPI_Request all_delivered = MPI_REQUEST_NULL;
     double since = clock_seconds();
     char ignored[MOST_POSTED_BYTES];
     for (int done = 0; !done; give_way(since)) {
-        while (wire_poll(ignored, sizeof ignored)) continue;
+        while (poll_side(ignored, sizeof ignored)) continue;
         if (all_delivered != MPI_REQUEST_NULL)
             MPI_Test(&all_delivered, &done, MPI_STATUS_IGNORE);
         else if (n_posted == 0)
@@ -138,4 +136,9 @@ void wire_stop(void) {
     MPI_Finalize();
 }
 
-void wire_abort(int status) { MPI_Abort(MPI_COMM_WORLD, status); }
+static void abort_all(int status) { MPI_Abort(MPI_COMM_WORLD, status); }
+
+const Wire *mpi_wire_start(World *world, Error *err) {
+    static const Wire wire = {.move = move, .post = post, .poll = poll_side, .stop = stop, .abort = abort_all};
+    return start(world, err) ? &wire : NULL;
+}

@@ -16,6 +16,7 @@
 
 #include "base/error.h"
 #include "base/number.h"
+#include "base/text.h"
 
 typedef struct Stream Stream; /* work on one stream runs in order; on the CPU, at once */
 typedef struct Event Event;
@@ -53,14 +54,16 @@ typedef struct {
     int64_t count;
 } SumSquaresArgs;
 
-/* Row to[i] of out becomes (accumulate ? itself : 0) + row from[i] of in. Equal targets must be neighbours in `to`;
- * their rows are added in order. This one kernel is the embedding, its gradient, the splice and the pixel shuffle. */
+/* Row to[i] of out becomes (accumulate ? itself : 0) + weights[i] * row from[i] of in. Equal targets must be neighbours
+ * in `to`; their rows are added in order. This one kernel is the embedding, its gradient, the splice, the pixel
+ * shuffle, interpolation and a copy of some columns. */
 typedef struct {
     Type out_type, in_type;
     void *out;                /* (any, width) */
     const void *in;           /* (any, width) */
     const int32_t *to, *from; /* (count); NULL stands for 0, 1, 2, ... */
-    int64_t count, width;
+    const float *weights;     /* (count); NULL stands for ones */
+    int64_t count, width, out_stride, in_stride;
     bool accumulate;
 } MoveRowsArgs;
 
@@ -68,9 +71,10 @@ typedef struct {
  * size / patch rounds down: the pixels beyond the last whole patch are not used. */
 typedef struct {
     Type type;
-    void *out;             /* (tiles, size/patch, size/patch, 3, patch, patch) */
+    void *out;             /* (tiles, size/patch, size/patch, 3, frames, patch, patch) */
     const uint8_t *pixels; /* (tiles, size, size, 3) */
     int64_t tiles, size, patch;
+    int64_t frames; /* a tower that also takes videos sees a picture as so many equal frames; at least 1 */
     float mean[3], std[3];
 } PatchesArgs;
 
@@ -135,27 +139,38 @@ typedef struct {
     float *d_weight, *d_bias;
     int64_t rows, width, stride;
     float epsilon;
+    float weight_offset; /* is added to each weight: 1 for a norm that multiplies by 1 + w */
     bool rms, accumulate;
     const ResidualArgs *first; /* forward only; a host pointer or NULL. Runs fused before the norm: x is its sum,
                               and y may be its branch. */
 } NormArgs;
 
-/* rope:          qk = RoPE(RMSNorm of each q and k head of qkv). Element j of a head turns with element j + d/2.
+/* rope:          qk = RoPE(RMSNorm of each q and k head of qkv). Of a head's first rotary_dim elements, j turns with
+ *                j + rotary_dim / 2.
  * rope_backward: turns the q and k columns of d_qkv, in place, from the gradient of qk into that of qkv. */
 typedef struct {
     Type type;
-    void *qk;                        /* (rows, (heads + kv_heads) * head_dim) */
-    const void *qkv;                 /* (rows, (heads + 2 kv_heads) * head_dim) */
-    void *d_qkv;                     /* like qkv */
+    void *qk;        /* (rows, (heads + kv_heads) * head_dim) */
+    const void *qkv; /* (rows, (heads + 2 kv_heads) * head_dim), and the gates if `gated` */
+    void *d_qkv;     /* like qkv */
+    const void *d_q; /* if `gated`, the gradient of q comes from here: (rows, heads, head_dim), with qkv's stride */
     const void *q_weight, *k_weight; /* (head_dim); both NULL for no norm */
     float *d_q_weight, *d_k_weight;
-    const int32_t *positions; /* (rows) */
-    const float *cos_sin;     /* (any position, 2, head_dim / 2): cosines, then sines */
-    int64_t rows, heads, kv_heads, head_dim;
-    float epsilon;
+    const int32_t *positions; /* (rows); NULL stands for 0, 1, 2, ... */
+    const float *cos_sin;     /* (any position, 2, rotary_dim / 2): cosines, then sines */
+    int64_t rows, heads, kv_heads, head_dim, rotary_dim;
+    float epsilon, weight_offset; /* as for norm */
+    bool gated; /* in qkv each head of q is followed by its gate, of the same size, which is left alone */
 } RopeArgs;
 
-/* out = softmax(q kᵀ / sqrt(head_dim)) v within each sequence. The scores are never stored whole. */
+/* Rows first .. end - 1 of a sequence, counted from its start. */
+typedef struct {
+    int32_t first, end;
+} Interval;
+
+/* out = softmax(scale * q kᵀ) v within each sequence. The scores are never stored whole.
+ * A query sees all of its sequence, or if `causal` the keys up to its own, unless `intervals` says otherwise. Blocks of
+ * keys that a block of queries does not see cost nothing. */
 typedef struct {
     Type type;
     void *out;             /* (rows, heads, head_dim); an input of backward */
@@ -165,10 +180,96 @@ typedef struct {
     void *d_q, *d_k, *d_v; /* rows d_stride apart */
     float *d_scratch;      /* (heads, rows) */
     const int32_t *starts; /* (sequences + 1), from 0 to rows */
+    /* (rows) or NULL: the keys that each query sees. They include its own, and along a sequence neither edge falls. */
+    const Interval *intervals;
     int64_t rows, sequences, longest, heads, kv_heads, head_dim;
     int64_t qk_stride, v_stride, d_stride; /* never 0 */
+    float scale;                           /* above 0 */
     bool causal;
+    void *workspace; /* or NULL: cudnn_workspace_bytes, without which backward is the portable kernel */
+    int64_t workspace_bytes;
 } AttentionArgs;
+
+/* A plan of cuDNN's has a fixed number of sequences. A pack with more has short ones, whose attention costs little. */
+enum { CUDNN_SEQUENCES = 64 };
+
+static inline int64_t cudnn_rows(const AttentionArgs *a) { return ceil_div(a->rows, 128) * 128; }
+
+/* For backward: the three gradients in bf16, their sums for each query head in fp32, a number for each row and head,
+ * and counters for each block of rows. It is 0 for heads whose workspace would grow with sequences times the longest.
+ */
+static inline int64_t cudnn_workspace_bytes(const AttentionArgs *a) {
+    int64_t of_row = (2 * (a->heads + 2 * a->kv_heads) + 12 * a->heads) * a->head_dim + 4 * a->heads;
+    int64_t counters = 8 * a->sequences * a->heads * ceil_div(a->longest, 64);
+    return a->head_dim % 16 ? 0 : cudnn_rows(a) * of_row + counters + (1 << 20);
+}
+
+/* gate:          y = x ⊙ sigmoid(gate), or ⊙ SiLU(gate). With a weight, each head of x first passes RMSNorm.
+ * gate_backward: writes d_x and d_gate */
+typedef struct {
+    Type type;
+    void *y, *d_x;       /* d_x may be d_y */
+    const void *x, *d_y; /* all four are (rows, heads, head_dim) */
+    const void *gate;    /* likewise, with the two strides */
+    void *d_gate;        /* like gate */
+    const void *weight;  /* (head_dim), or NULL for no norm */
+    float *d_weight;
+    int64_t rows, heads, head_dim;
+    int64_t gate_stride, gate_head_stride; /* never 0 */
+    float epsilon;
+    bool silu;
+} GateArgs;
+
+enum {
+    TAPS = 4,                  /* of the convolution */
+    DELTA_CHUNK = 64,          /* the delta rule takes so many rows of a sequence at once */
+    CUDA_DELTA_HEAD_DIM = 128, /* the one size that CUDA takes in these two, and in a gate's norm */
+};
+#define L2_EPSILON 1e-6f
+
+/* y[t] = SiLU(the sum over j of weight[:, j] ⊙ x[t - (TAPS - 1) + j]), where x is 0 before its sequence's start.
+ * With a length, each head of y is then multiplied by length / sqrt(its sum of squares + L2_EPSILON). */
+typedef struct {
+    Type type;
+    void *y, *d_x;
+    const void *x, *d_y; /* all four are (rows, heads, head_dim), with rows `stride` apart */
+    const void *weight;  /* (heads * head_dim, TAPS) */
+    float *d_weight;
+    const int32_t *starts; /* (sequences + 1), from 0 to rows */
+    int64_t rows, sequences, heads, head_dim;
+    int64_t stride; /* never 0 */
+    float length;   /* or 0 */
+} ConvolutionArgs;
+
+/* The gated delta rule. Each head has a state S of (head_dim, head_dim), which is 0 at a sequence's start. For each
+ * row, S *= exp(-exp(a_log) softplus(a + dt_bias));    S += kᵀ sigmoid(b) (v - k S);    out = q S Neighbouring heads
+ * share a key head's q and k. A NaN may reach the earlier rows of its chunk too. */
+typedef struct {
+    Type type;
+    void *out;                   /* (rows, heads, head_dim) */
+    const void *qkv;             /* (rows, 2 key_heads + heads, head_dim) */
+    const void *gates;           /* (rows, 2, heads): b, then a */
+    const void *a_log, *dt_bias; /* (heads) */
+    const void *d_out;           /* like out */
+    void *d_qkv, *d_gates;       /* like qkv and gates */
+    float *d_a_log, *d_dt_bias;
+    const int32_t *starts; /* (sequences + 1), from 0 to rows */
+    int64_t rows, sequences, key_heads, heads, head_dim;
+
+    /* What these hold is the back end's own affair. They are aligned to 8 bytes. Forward leaves them for backward: */
+    void *mixers;      /* (rows, heads, 2, DELTA_CHUNK) */
+    float *log_decays; /* (heads, rows) */
+    void *states;      /* (delta_states) those between two chunks; NULL if no backward follows */
+    void *updates;     /* like out; likewise */
+    /* and backward's scratch is */
+    void *d_states;   /* like states */
+    float *d_scratch; /* like gates */
+} DeltaRuleArgs;
+
+/* The state before row r is number r / DELTA_CHUNK - 1, however many sequences there are. */
+static inline int64_t delta_states(int64_t rows, int64_t heads, int64_t head_dim) {
+    return rows / DELTA_CHUNK * heads * head_dim * head_dim;
+}
 
 /* gelu:          y = GELU(z) with z = x + bias. That is z (1 + erf(z / √2)) / 2, or in the tanh form
  *                z (1 + tanh(√(2/π) (z + 0.044715 z³))) / 2.
@@ -183,8 +284,9 @@ typedef struct {
     bool tanh_form; /* transformers' gelu_pytorch_tanh and gelu_new */
 } GeluArgs;
 
-/* swiglu:          y = w * SiLU(gate) ⊙ up, where w is the weight of the row's choice, or 1 with no routes
- * swiglu_backward: writes d_gate_up and, with routes, d_choices of the window's pairs */
+/* swiglu:          y = w * SiLU(gate) ⊙ up, where w is the weight of the row's choice, or the sigmoid of the row's
+ *                  logit, or 1 with neither routes nor logits
+ * swiglu_backward: writes d_gate_up, and d_choices of the window's pairs or d_logits */
 typedef struct {
     Type type;
     void *y;             /* (rows, width) */
@@ -192,7 +294,10 @@ typedef struct {
     const void *d_y;     /* like y */
     void *d_gate_up;     /* like gate_up, and may be it */
     float *d_choices;    /* (tokens, k) the gradient of each pair's weight */
+    const void *logits;  /* (rows) or NULL */
+    void *d_logits;      /* like logits, and may be it */
     int64_t rows, width;
+    bool tanh_gelu; /* in place of SiLU */
     const Routes *routes;
 } SwigluArgs;
 
@@ -250,6 +355,29 @@ typedef struct {
                              over, since the row's loss shows it. */
 } CrossEntropyArgs;
 
+typedef enum { TERM_SIGMOID, TERM_BCO_PAIR, TERM_HINGE, TERM_IPO, TERM_SFT, TERM_ODDS_RATIO, TERMS } Term;
+
+/* A loss on preference pairs, which pair_loss.h computes. */
+typedef struct {
+    double weights[TERMS];
+    double beta, smoothing, margin;
+    bool per_label;           /* an answer's reward is a mean over its labels, and not a sum */
+    double mean_reward;       /* BCO's running mean */
+    double length_power;      /* in TERM_SFT a label weighs its answer's label count to the minus this, */
+    double mean_label_weight; /* and a chosen answer's labels weigh so much together, on average over the step */
+} PairLoss;
+
+/* weights[i] = the derivative by losses[i] of its pair's loss. An answer's log-probability is minus the sum of its
+ * labels' losses. This kernel's arithmetic is in double precision. */
+typedef struct {
+    float *weights;             /* (labels) */
+    const float *losses;        /* (labels) */
+    const int32_t *first_label; /* (2 pairs + 1) of each answer, the chosen one first. None is empty. */
+    const float *references;    /* (pairs, 2) */
+    int64_t pairs;
+    PairLoss loss;
+} PairWeightsArgs;
+
 /* With g = gradient * gradient_scale (which holds the clipping):
  *   m = beta1 m + (1 - beta1) g,  v = beta2 v + (1 - beta2) g²
  *   master = master (1 - rate decay) - rate (m / correction1) / (sqrt(v / correction2) + epsilon)
@@ -282,6 +410,12 @@ typedef struct {
     X(rope_backward, RopeArgs)                                                                                         \
     X(attention, AttentionArgs)                                                                                        \
     X(attention_backward, AttentionArgs)                                                                               \
+    X(gate, GateArgs)                                                                                                  \
+    X(gate_backward, GateArgs)                                                                                         \
+    X(convolution, ConvolutionArgs)                                                                                    \
+    X(convolution_backward, ConvolutionArgs)                                                                           \
+    X(delta_rule, DeltaRuleArgs)                                                                                       \
+    X(delta_rule_backward, DeltaRuleArgs)                                                                              \
     X(gelu, GeluArgs)                                                                                                  \
     X(gelu_backward, GeluArgs)                                                                                         \
     X(swiglu, SwigluArgs)                                                                                              \
@@ -293,16 +427,37 @@ typedef struct {
     X(unpermute, PermuteArgs)                                                                                          \
     X(dropout, DropoutArgs)                                                                                            \
     X(cross_entropy, CrossEntropyArgs)                                                                                 \
+    X(pair_weights, PairWeightsArgs)                                                                                   \
     X(adamw, AdamWArgs)
 
 enum {
     MAX_EXPERTS = 1024,
     MAX_TOP_K = 32,
+    MAX_CUDA_HEAD_DIM = 256,
     CUDA_STREAM_BYTES = 48 << 20, /* device memory that each CUDA stream keeps for cuBLASLt and for partial sums */
 };
 
 /* Pinned memory is host memory that kernels and asynchronous copies can reach too, at the same address. */
 typedef enum { SPACE_DEVICE, SPACE_PINNED } Space;
+
+/* On Hopper, NVIDIA's libraries have fast forms of these bf16 kernels. Ours, the portable ones, stay as the reference,
+ * and take every call that a library has no plan for. A set of kinds has a bit for each. */
+typedef enum { FAST_EXPERTS, FAST_ATTENTION, FAST_ATTENTION_BACKWARD, FAST_KINDS } FastKind;
+
+typedef struct {
+    /* Of the library that has the kind, or 0, with the reason, if there is none or the GPU is no Hopper. */
+    int64_t (*version)(FastKind kind, Error *why);
+    /* These plan for calls up to the sizes of `largest`, whose tensors are NULL. Either may be refused. */
+    bool (*plan_experts)(const LinearArgs *largest, Error *why);
+    bool (*plan_attention)(FastKind kind, const AttentionArgs *largest, Error *why);
+    /* At first none is used. A call that a library refuses fails the device, unless there is a `refusal` to set. */
+    void (*use)(unsigned set, Error *refusal);
+} FastKernels;
+
+/* 92900 is 9.29.0. */
+static inline Str library_version(int64_t version) {
+    return strf("%ld.%ld.%ld", version / 10000, version / 100 % 100, version % 100);
+}
 
 typedef struct Backend {
     char name[128];       /* of the device, for people */
@@ -310,6 +465,7 @@ typedef struct Backend {
     int64_t memory_bytes; /* in total */
     double peak_flops;    /* dense bf16, by the maker's figure; 0 if unknown */
     int visible_gpus;     /* to this process */
+    FastKernels fast;     /* only on a GPU */
 
     int64_t (*free_bytes)(void);                   /* of the device. For checks: no choice may depend on it. */
     void *(*allocate)(Space space, int64_t bytes); /* aligned to 256 bytes, not zeroed; NULL if there is no room */
@@ -349,7 +505,7 @@ typedef struct {
 
 /* False, with the reason, only if there is no NVIDIA driver or it finds no GPU. One that is present may be unusable. */
 bool gpu_is_present(Error *err);
-/* Loads the CUDA shared object and opens a GPU, or says why it cannot. Its attention takes heads of 64 and 128. */
+/* Loads the CUDA shared object and opens a GPU, or says why it cannot. */
 const Backend *cuda_backend(const CudaOptions *options, Error *err);
 /* After that, loads the shared object of the NCCL transport, and returns its NcclEntry. One GPU needs neither. */
 const void *load_nccl(Error *err);

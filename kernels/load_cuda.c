@@ -18,6 +18,7 @@ bool gpu_is_present(Error *err) {
 typedef struct {
     const char *file, *entry;
     const char *what, *library, *to_build; /* for messages */
+    bool lazy; /* it calls a function of its library only if the version that it finds has it */
 } Object;
 
 /* It is beside the program in a build folder, and in ../lib/lockstep once installed. */
@@ -35,7 +36,7 @@ static bool find_object(Object object, Path *path, Error *err) {
 static void *load_entry(Object object, Error *err) {
     Path path;
     if (!find_object(object, &path, err)) return NULL;
-    void *loaded = dlopen(path.text, RTLD_NOW);
+    void *loaded = dlopen(path.text, object.lazy ? RTLD_LAZY : RTLD_NOW);
     void *entry = loaded ? dlsym(loaded, object.entry) : NULL;
     if (!loaded)
         error_set(err, "cannot load %s (%s); add the folder of %s to LD_LIBRARY_PATH", path.text, dlerror(),
@@ -45,6 +46,16 @@ static void *load_entry(Object object, Error *err) {
     return entry;
 }
 
+static const void *load_cudnn(Error *err) {
+    Object object = {.file = "liblockstep-cudnn.so",
+                     .entry = "cudnn_entry",
+                     .what = "cuDNN",
+                     .library = "cuDNN",
+                     .to_build = "`make hopper` adds it",
+                     .lazy = true};
+    return load_entry(object, err);
+}
+
 const Backend *cuda_backend(const CudaOptions *options, Error *err) {
     Object object = {.file = "liblockstep-cuda.so",
                      .entry = "cuda_open",
@@ -52,8 +63,8 @@ const Backend *cuda_backend(const CudaOptions *options, Error *err) {
                      .library = "cuBLAS",
                      .to_build = "run make with nvcc on PATH"};
     if (!gpu_is_present(err)) return NULL; /* this comes first, since cuBLASLt is slow to load */
-    const Backend *(*open_gpu)(const CudaOptions *, Error *) = load_entry(object, err);
-    return open_gpu ? open_gpu(options, err) : NULL;
+    const Backend *(*open_gpu)(const CudaOptions *, const void *(*)(Error *), Error *) = load_entry(object, err);
+    return open_gpu ? open_gpu(options, load_cudnn, err) : NULL;
 }
 
 const void *load_nccl(Error *err) {

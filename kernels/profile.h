@@ -7,7 +7,9 @@
 const Backend *profile_wrap(const Backend *backend);
 /* Time spent outside kernels. `what` must outlive the profile. */
 void profile_add(const char *what, double seconds);
-/* Forgets what was timed so far, such as start-up. */
-void profile_reset(void);
-/* Writes a table to standard output, for `steps` steps that took `total_seconds` together. */
-void profile_print(int64_t steps, double total_seconds);
+/* Only what happens between these two is counted. The first step also touches memory and compiles kernels, so a second
+ * one replaces it. */
+void profile_begin_step(void);
+void profile_end_step(double seconds);
+/* Writes a table of the mean step to standard output. */
+void profile_print(void);

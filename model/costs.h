@@ -2,9 +2,10 @@
 #pragma once
 #include "model/config.h"
 
-/* In FLOPs: of a row of text, of a pair of rows that attend, of a tile, and of a label. */
+/* In FLOPs: of a row of text, of a pair of rows that attend, the same two of tiles, and of a label. */
 typedef struct {
-    double row, pair, tile, label;
+    double row, pair, tile, tile_pair, label;
+    double near_pair; /* what a pair costs besides, if it lies within the sliding window */
 } Costs;
 
 Costs model_costs(const Config *config, int64_t image_size, int64_t vision_layers);

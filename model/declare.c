@@ -12,6 +12,13 @@ Module root_module(const Parameters *p, RootName root) {
                     .memory = strf("%s", root.memory)};
 }
 
+Module tower_module(const Parameters *p) {
+    const VisionConfig *v = &p->config->vision;
+    Module module = root_module(p, v->root);
+    if (v->wrapper && !p->options.naming.unwrapped) module.disk = submodule(module, v->wrapper).disk;
+    return module;
+}
+
 Module submodule(Module parent, const char *name) {
     return (Module){.disk = strf("%s.%s", parent.disk.text, name), .memory = strf("%s.%s", parent.memory.text, name)};
 }
@@ -47,6 +54,7 @@ static void add_tensor(Parameters *p, Module module, const char *leaf, Tensor te
     if (tensor.role == TENSOR_OF_MODEL) tensor.name = format_string("%s", name.disk.text);
     tensor.adapter_name = format_string(PEFT_PREFIX "%s", name.memory.text);
     if (!tensor.stored_shape.dimensions) tensor.stored_shape = tensor.shape;
+    if (tensor.heads.groups) tensor.runs = tensor.heads.groups * (tensor.heads.queries + 2);
     if (!tensor.runs) tensor.runs = 1;
     APPEND(p->tensors, p->n_tensors, tensor);
 }
@@ -75,6 +83,7 @@ static Module module_of(const Scope *s, LinearSpec linear, int64_t expert) {
 static bool wants_adapter(const Scope *s, LinearSpec linear) {
     const Lora *lora = &s->parameters->options.lora;
     if (!lora->size[s->parameters->info[s->buffer].part].rank) return false;
+    if (experts_in(s) && s->parameters->config->text.moe.always_fused) return false;
     Str module = module_of(s, linear, 0).memory;
     if (lora->existing) return tensor_find(lora->existing, strf(PEFT_PREFIX "%s." PEFT_LORA_A, module.text).text);
     if (is_saved_module(s->parameters, module.text)) return false;
@@ -98,12 +107,12 @@ static int adapters_of(const Scope *s) {
 }
 
 /* `first` is the linear's first output among the projection's. */
-static void add_adapter(const Scope *s, Projection *w, LinearSpec linear, int64_t first) {
+static void add_adapter(const Scope *s, Projection *w, LinearSpec linear, HeadGroups heads, int64_t first) {
     Parameters *p = s->parameters;
     int buffer = adapters_of(s);
     int64_t rank = lora_of(p, w->weight).rank;
     Tensor a = {.role = TENSOR_LORA_A, .shape = SHAPE(rank, w->in), .init.kind = INIT_KAIMING_UNIFORM};
-    Tensor b = {.role = TENSOR_LORA_B, .shape = SHAPE(linear.out, rank), .init = ZEROS};
+    Tensor b = {.role = TENSOR_LORA_B, .shape = SHAPE(linear.out, rank), .heads = heads, .init = ZEROS};
     a.param = add_array(p, (ParamArray){.buffer = buffer, .size = rank * w->in, .decays = true});
     b.param = add_array(p, (ParamArray){.buffer = buffer, .size = linear.out * rank, .decays = true});
     for (int64_t expert = 0; expert < max64(experts_in(s), 1); expert++) {
@@ -115,9 +124,9 @@ static void add_adapter(const Scope *s, Projection *w, LinearSpec linear, int64_
     w->adapters[w->n_adapters++] = (Adapter){.a = a.param, .b = b.param, .first = first, .out = linear.out};
 }
 
-static void add_linear(const Scope *s, const Projection *w, LinearSpec linear, int64_t first) {
-    Tensor weight = {.shape = SHAPE(linear.out, w->in), .param = w->weight, .within = first * w->in};
-    Tensor bias = {.shape = SHAPE(linear.out), .param = w->bias, .within = first, .init = ZEROS};
+static void add_linear(const Scope *s, const Projection *w, LinearSpec linear, HeadGroups heads, int64_t first) {
+    Tensor weight = {.shape = SHAPE(linear.out, w->in), .param = w->weight, .within = first * w->in, .heads = heads};
+    Tensor bias = {.shape = SHAPE(linear.out), .param = w->bias, .within = first, .heads = heads, .init = ZEROS};
     for (int64_t expert = 0; expert < max64(experts_in(s), 1); expert++) {
         weight.expert = expert;
         add_tensor(s->parameters, module_of(s, linear, expert), "weight", weight);
@@ -134,12 +143,14 @@ Projection declare_projection(const Scope *s, ProjectionSpec spec) {
 
     int64_t experts = experts_in(s), first = 0;
     bool fused = experts && p->options.naming.fused_experts;
-    if (fused)
-        add_tensor(p, s->module, spec.fused_name,
-                   (Tensor){.shape = SHAPE(experts, w.out, w.in), .param = w.weight, .runs = experts});
+    if (fused) {
+        w.transposed = p->options.naming.transposed;
+        Shape shape = w.transposed ? SHAPE(experts, w.in, w.out) : SHAPE(experts, w.out, w.in);
+        add_tensor(p, s->module, spec.fused_name, (Tensor){.shape = shape, .param = w.weight, .runs = experts});
+    }
     for (int i = 0; i < MAX_STACKED && spec.linears[i].name; i++) {
-        if (!fused) add_linear(s, &w, spec.linears[i], first);
-        if (wants_adapter(s, spec.linears[i])) add_adapter(s, &w, spec.linears[i], first);
+        if (!fused) add_linear(s, &w, spec.linears[i], spec.heads, first);
+        if (wants_adapter(s, spec.linears[i])) add_adapter(s, &w, spec.linears[i], spec.heads, first);
         first += spec.linears[i].out;
     }
     if (w.n_adapters) APPEND(p->adapted, p->n_adapted, w);

@@ -14,6 +14,7 @@ typedef struct {
 } Module;
 
 Module root_module(const Parameters *parameters, RootName root);
+Module tower_module(const Parameters *parameters);
 Module submodule(Module parent, const char *name);
 
 /* Where declarations go: a buffer, and the module that their names are below. */
@@ -57,6 +58,7 @@ typedef struct {
     LinearSpec linears[MAX_STACKED];
     bool bias;
     const char *fused_name; /* in an experts' buffer: the tensor that may hold these linears of every expert */
+    HeadGroups heads;       /* of a single linear's outputs: in the weight, the bias and an adapter's B alike */
 } ProjectionSpec;
 
 /* Each linear gets an adapter if the LoRA options ask for one. In an experts' buffer there is one for each expert. */

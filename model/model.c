@@ -20,17 +20,29 @@ struct Model {
     Stream *stream;
 };
 
-Model *model_create(const Network *network, const ModelOptions *options) {
+/* The most that one sequence-parallel rank computes. The first and the last of its views may reach beyond its rows.
+ * Within one pair it may have the last of the pictures and then the first, and takes all between them too. */
+static Capacity capacity_of_member(const ModelOptions *o, TileShape tile) {
+    Capacity own = o->capacity;
+    own.rows = rows_of_member(o, own.rows, 0).end;
+    if (o->sp_size > 1 && tile.tokens)
+        own.tiles = min64(own.tiles, max64(own.rows / tile.tokens + 2 * max64(own.largest_view, 1),
+                                           o->pairs ? own.longest / tile.tokens : 0));
+    return own;
+}
+
+Model *model_create(const Network *network, const ModelOptions *given) {
     Model *m = NEW(Model, 1);
+    const ModelOptions *options = &m->options;
     m->parameters = network->parameters;
-    m->options = *options;
+    m->options = *given;
+    m->options.whole = given->capacity;
+    m->options.capacity = capacity_of_member(given, m->parameters->tile);
     m->evaluation = program_create(network, options, false);
     if (options->training) m->training = program_create(network, options, true);
     m->packs = NEW(HostPack, options->packs_per_step);
-    for (int i = 0; i < options->packs_per_step; i++) {
+    for (int i = 0; i < options->packs_per_step; i++)
         m->packs[i].samples = NEW(PackedSample, options->capacity.samples);
-        m->packs[i].first_label = NEW(int32_t, options->capacity.samples + 1);
-    }
     m->networks = NEW(Network, options->packs_in_flight);
     for (int i = 0; i < options->packs_in_flight; i++) m->networks[i] = network_copy(network);
     return m;
@@ -40,10 +52,7 @@ void model_destroy(Model *m) {
     if (!m) return;
     program_free(&m->training);
     program_free(&m->evaluation);
-    for (int i = 0; i < m->options.packs_per_step; i++) {
-        free(m->packs[i].samples);
-        free(m->packs[i].first_label);
-    }
+    for (int i = 0; i < m->options.packs_per_step; i++) free(m->packs[i].samples);
     for (int i = 0; i < m->options.packs_in_flight; i++) network_free(&m->networks[i]);
     free(m->packs);
     free(m->networks);
@@ -62,7 +71,7 @@ static LoraScratch lay_out_lora(const Model *m, Arena *device) {
     int64_t tiles = tiles_per_chunk(o, tile);
     int64_t rows[PARTS] = {
         [PART_TOWER] = tiles * tile.rows, [PART_CONNECTOR] = tiles * tile.tokens, [PART_TEXT] = o->capacity.rows};
-    int64_t expert_rows = rows_per_window(o, most_pairs(o, &m->parameters->config->text.moe));
+    int64_t expert_rows = pairs_per_window(o, &m->parameters->config->text.moe);
     return lora_lay_out(m->parameters, rows, expert_rows, (Allocator){device, FOR_SCRATCH, o->type});
 }
 
@@ -82,7 +91,7 @@ void model_lay_out(Model *m, Arena *device, Arena *pinned) {
     for (HostPack *pack = m->packs; pack < m->packs + o->packs_per_step; pack++) {
         arena_may_split(pinned);
         pack->input = pack_lay_out_input(m->parameters, o, pinned);
-        if (o->on_gpu)
+        if (keeps_pixels(o))
             pack->input.pixels = arena_take(pinned, FOR_ACTIVATIONS, o->capacity.tiles * m->parameters->tile.bytes);
         pack->output = pack_lay_out_output(m->parameters, o, pinned);
     }
@@ -90,6 +99,29 @@ void model_lay_out(Model *m, Arena *device, Arena *pinned) {
 }
 
 const Network *model_network(const Model *m, int pack) { return &m->networks[pack % m->options.packs_in_flight]; }
+
+LargestCalls model_largest_calls(const Model *m) {
+    const ModelOptions *o = &m->options;
+    const Network *n = &m->networks[0];
+    const TextConfig *c = n->decoder.config;
+    LinearArgs product = {.type = o->type, .rows = pairs_per_window(o, &c->moe), .scale = 1};
+    LargestCalls calls = {.experts = {product, product},
+                          .routes = {.tokens = most_pairs(o, &c->moe) / o->ep_size,
+                                     .k = 1,
+                                     .experts = ceil_div(c->moe.experts, o->ep_size)}};
+    calls.experts[0].in = c->width;
+    calls.experts[0].out = 2 * c->moe.width;
+    calls.experts[1].in = c->moe.width;
+    calls.experts[1].out = c->width;
+    for (int64_t i = c->layers - 1; i >= 0 && calls.n_attentions == 0; i--) {
+        const DecoderLayer *l = &n->decoder.layers[i];
+        if (!l->has_deltanet) calls.attentions[calls.n_attentions++] = attention_largest_call(&l->attention);
+    }
+    if (n->has_vision && n->tower.n_layers && o->capacity.tiles)
+        calls.attentions[calls.n_attentions++] =
+            attention_largest_call(&n->tower.layers[n->tower.n_layers - 1].attention);
+    return calls;
+}
 
 void *model_channel(const Model *m, int channel) { return m->networks[0].decoder.exchange.arrays[channel]; }
 
@@ -115,8 +147,11 @@ void model_take_pack(Model *m, int pack, const Pack *content, bool training, uin
     pack_prepare(&m->packs[pack], content, m->parameters, &m->options, training, key);
 }
 
+void model_set_pair_loss(Model *m, PairLoss loss) { m->options.pair_loss = loss; }
+
 void model_run(Model *m, bool training, int stage, int pack, const void *const *weights, float *const *gradients) {
     const Network *network = model_network(m, pack);
+    m->packs[pack].training = training; /* under `scores_first` a pack runs both ways */
     Pass pass = pass_of(m);
     pass.weights = weights;
     pass.gradients = gradients;
@@ -126,6 +161,8 @@ void model_run(Model *m, bool training, int stage, int pack, const void *const *
     pass.inspector = m->options.debug ? &m->inspector : NULL;
     program_run(program_of(m, training), stage, &pass, network);
 }
+
+bool model_has_labels(const Model *m, int pack) { return range_size(m->packs[pack].own_labels) > 0; }
 
 void model_spoil_pack(Model *m, int pack) { m->packs[pack].spoiled = true; }
 
@@ -145,18 +182,24 @@ static double flops_of(const Model *m, const HostPack *pack) {
     const Network *n = &m->networks[0];
     const ParameterOptions *o = &m->parameters->options;
     Costs costs = model_costs(m->parameters->config, o->image_size, o->vision_layers);
-    double decoder = costs.row * (double)pack->rows;
-    for (int i = 0; i < pack->n_samples; i++) decoder += costs.pair * pack->samples[i].rows * pack->samples[i].rows / 2;
+    double decoder = costs.row * (double)pack->all_rows;
+    for (int i = 0; i < pack->n_sequences; i++) {
+        double rows = pack->input.starts[i + 1] - pack->input.starts[i];
+        double near = fmin(rows, (double)m->parameters->config->text.window);
+        decoder += costs.pair * rows * rows / 2 + costs.near_pair * near * (rows - near / 2);
+    }
     const DecoderLayer *top = &n->decoder.layers[n->decoder.config->layers - 1];
     return decoder * products(top->has_backward, is_trained(m->parameters, attention_param(top))) +
            costs.label * (double)pack->n_labels * products(true, is_trained(m->parameters, n->head.lm_head.weight)) +
-           costs.tile * (double)pack->tiles *
-               products(n->tower.has_backward, n->has_vision && is_trained(m->parameters, n->patches.positions));
+           (costs.tile * (double)(pack->kept_tiles ? 0 : pack->all_tiles) + costs.tile_pair * pack->tile_pairs) *
+               products(n->tower.has_backward,
+                        n->has_vision && is_trained(m->parameters, n->patches.projection.weight));
 }
 
-static void count_correct(const HostPack *pack, PackResult *result) {
-    for (int sample = 0; sample < pack->n_samples; sample++) {
-        int64_t first = pack->first_label[sample], end = pack->first_label[sample + 1], correct = 0;
+static void count_correct(const HostPack *pack, const ModelOptions *o, PackResult *result) {
+    for (int sequence = 0; sequence < pack->n_sequences; sequence += sequences_per_sample(o)) {
+        int64_t first = pack->input.first_label[sequence], end = pack->input.first_label[sequence + 1], correct = 0;
+        result->labels += end - first;
         for (int64_t i = first; i < end; i++)
             if (pack->output.predictions[i] == pack->input.labels[i]) correct++;
         result->correct_labels += correct;
@@ -167,32 +210,38 @@ static void count_correct(const HostPack *pack, PackResult *result) {
 PackResult model_result(const Model *m, int place) {
     const HostPack *pack = &m->packs[place];
     const TextConfig *text = &m->parameters->config->text;
-    PackResult result = {.weight = pack->weight,
-                         .flops = flops_of(m, pack),
-                         .rows = pack->rows,
-                         .samples = pack->n_samples,
-                         .labels = pack->n_labels};
+    PackResult result = {
+        .weight = pack->weight, .flops = flops_of(m, pack), .rows = pack->all_rows, .samples = pack->n_samples};
     for (int sample = 0; sample < pack->n_samples; sample++) {
         double loss;
         model_sample(m, place, sample, &loss);
         result.loss += loss;
     }
-    if (text->moe.layers && pack->rows) {
+    if (text->moe.layers && pack->all_rows) {
         result.expert_load = router_imbalance(pack, text);
         if (pack->training && m->options.aux_loss_coef > 0)
             result.aux_loss = router_aux_loss(pack, &text->moe, m->options.aux_loss_coef);
     }
-    if (!pack->training) count_correct(pack, &result);
+    if (!pack->training) count_correct(pack, &m->options, &result);
     result.finite = isfinite(result.loss + result.aux_loss + *pack->output.gradient_squares);
     return result;
 }
 
 const PackedSample *model_sample(const Model *m, int place, int sample, double *loss) {
     const HostPack *pack = &m->packs[place];
-    *loss = 0;
-    for (int64_t i = pack->first_label[sample]; i < pack->first_label[sample + 1]; i++)
+    PairScore score;
+    *loss = m->options.pairs ? model_pair(m, place, sample, &score).loss : 0;
+    const int32_t *first_label = pack->input.first_label;
+    for (int64_t i = first_label[sample]; !m->options.pairs && i < first_label[sample + 1]; i++)
         *loss += (double)pack->input.label_weights[i] * pack->output.losses[i];
     return &pack->samples[sample];
+}
+
+PairOutcome model_pair(const Model *m, int place, int pair, PairScore *score) {
+    const HostPack *pack = &m->packs[place];
+    PairWeightsArgs pairs = pack_pairs(pack, &pack->input, &pack->output, &m->options);
+    *score = pair_score(&pairs, pair);
+    return pair_loss(&pairs.loss, *score);
 }
 
 const float *model_expert_rows(const Model *m, int pack, int layer) {

@@ -17,7 +17,8 @@ static void find_where_backward_runs(Network *n) {
     const Parameters *table = n->parameters;
     bool is_needed = false;
     if (n->has_vision) {
-        is_needed = has_gradient(table, n->patches.positions);
+        is_needed = has_gradient(table, n->patches.projection.weight);
+        if (table->position_table) is_needed |= has_gradient(table, table->position_table);
         for (TowerLayer *l = n->tower.layers; l < n->tower.layers + n->tower.n_layers; l++) {
             is_needed |= has_gradient(table, l->attention.qkv.weight);
             l->has_backward = is_needed;
@@ -25,6 +26,10 @@ static void find_where_backward_runs(Network *n) {
         n->tower.has_backward = is_needed;
         is_needed |= has_gradient(table, connector_param(&n->connector));
         n->connector.has_backward = is_needed;
+        for (Connector *c = n->deepstack; c < n->deepstack + n->n_deepstack; c++) {
+            c->has_backward = n->tower.has_backward || has_gradient(table, connector_param(c));
+            is_needed |= c->has_backward;
+        }
     }
     is_needed |= has_gradient(table, n->embedding.table);
     for (DecoderLayer *l = n->decoder.layers; l < n->decoder.layers + n->decoder.config->layers; l++) {
@@ -35,11 +40,13 @@ static void find_where_backward_runs(Network *n) {
 
 Network network_declare(Parameters *table, const Config *config, const ParameterOptions *options) {
     parameters_begin(table, config, options);
-    Network n = {.parameters = table, .has_vision = config->vision.layers > 0};
+    Network n = {.parameters = table, .has_vision = config->vision.layers > 0, .n_deepstack = config->deepstack.count};
     if (n.has_vision) {
         n.patches = patches_declare(table);
+        if (config->vision.position_table_side) table->position_table = position_table_declare(table);
         n.tower = tower_declare(table);
         n.connector = connector_declare(table);
+        for (int i = 0; i < n.n_deepstack; i++) n.deepstack[i] = deepstack_declare(table, i);
     }
     n.embedding = embedding_declare(table);
     n.decoder = decoder_declare(table);
@@ -74,6 +81,7 @@ void network_lay_out(Network *n, const ModelOptions *o, Arena *saved_arena, Aren
     n->input.pixels = TAKE(saved, uint8_t, o->capacity.tiles * n->parameters->tile.bytes);
     n->output = pack_lay_out_output(n->parameters, o, saved_arena);
 
+    embedding_lay_out(&n->embedding, o, saved);
     int64_t shared = scratch_arena->used;
     decoder_lay_out(&n->decoder, n->parameters, o, saved, scratch);
     scratch_arena->used = shared;
@@ -82,15 +90,21 @@ void network_lay_out(Network *n, const ModelOptions *o, Arena *saved_arena, Aren
     scratch_arena->used = shared;
     patches_lay_out(&n->patches, o, saved, scratch);
     scratch_arena->used = shared;
-    tower_lay_out(&n->tower, o, saved, scratch);
+    tower_lay_out(&n->tower, &n->parameters->config->deepstack, o, saved, scratch);
     scratch_arena->used = shared;
     connector_lay_out(&n->connector, o, saved, scratch);
+    for (int i = 0; i < n->n_deepstack; i++) {
+        scratch_arena->used = shared;
+        connector_lay_out(&n->deepstack[i], o, saved, scratch);
+    }
 }
 
 void network_upload_tables(const Pass *p, const Network *n) {
+    embedding_upload_tables(p, &n->embedding);
     decoder_upload_tables(p, &n->decoder);
     if (!n->has_vision) return;
     patches_upload_tables(p, &n->patches);
     tower_upload_tables(p, &n->tower);
     connector_upload_tables(p, &n->connector);
+    for (int i = 0; i < n->n_deepstack; i++) connector_upload_tables(p, &n->deepstack[i]);
 }

@@ -4,6 +4,7 @@
  *                                              +-> decoder -> head -> loss
  *     tokens -> embedding ---------------------+
  *
+ * With DeepStack, more connectors lead from layers of the tower to the decoder's lowest.
  * As declared, a network knows only its parameters. A copy is laid out for each pack in flight. */
 #pragma once
 #include "model/blocks/connector.h"
@@ -11,6 +12,7 @@
 #include "model/blocks/embedding.h"
 #include "model/blocks/head.h"
 #include "model/blocks/patches.h"
+#include "model/blocks/position_table.h"
 #include "model/blocks/tower.h"
 
 typedef struct {
@@ -19,6 +21,8 @@ typedef struct {
     Patches patches;
     Tower tower;
     Connector connector;
+    Connector deepstack[MAX_DEEPSTACK];
+    int n_deepstack;
     Embedding embedding;
     Decoder decoder;
     Head head;

@@ -106,13 +106,14 @@ int64_t parameters_count(const Parameters *p, bool trained_only) {
     return count;
 }
 
-/* Whether it is the weight of an nn.Embedding. Other position tables are bare parameters. */
-static bool is_position_embedding(const VisionConfig *vision, const char *name) {
-    return vision->layers && ends_with(name, vision->names->positions) && ends_with(name, ".weight");
-}
-
 static bool is_within(const char *name, const char *module) {
     return strstr(strf(".%s.", name).text, strf(".%s.", module).text) != NULL;
+}
+
+/* Whether it is the weight of an nn.Embedding. Other position tables are bare parameters. */
+static bool is_position_embedding(const VisionConfig *vision, const char *name) {
+    if (vision->position_table_side) return is_within(name, vision->names->position_table);
+    return vision->layers && ends_with(name, vision->names->positions) && ends_with(name, ".weight");
 }
 
 bool saves_module(const Parameters *p, const char *word, const char *name) {
@@ -150,7 +151,17 @@ const Tensor *tensor_of(const Parameters *p, Param param) {
     return t;
 }
 
+/* From a head's place on disk to its place in the buffer. */
+static int64_t place_of_head(HeadGroups heads, int64_t stored) {
+    int64_t group = stored / (heads.queries + 2), member = stored % (heads.queries + 2);
+    return member < heads.queries ? group * heads.queries + member : member * heads.groups + group;
+}
+
 Range tensor_run(const Parameters *p, const Tensor *t, int64_t run) {
-    int64_t first = p->arrays[t->param].offset + (t->expert + run) * expert_stride(p, t->param) + t->within;
-    return (Range){first, first + shape_elements(t->shape) / t->runs};
+    int64_t size = shape_elements(t->shape) / t->runs, first = p->arrays[t->param].offset + t->within;
+    if (t->heads.groups)
+        first += place_of_head(t->heads, run) * size;
+    else
+        first += (t->expert + run) * expert_stride(p, t->param);
+    return (Range){first, first + size};
 }

@@ -27,6 +27,7 @@ typedef struct {
     Param weight, bias; /* (out, in) and (out) */
     int64_t in, out;
     int64_t y_stride; /* between the rows of its output; 0 means `out` */
+    bool transposed;  /* the weight is (in, out); it then has no bias and no adapter */
     Adapter adapters[MAX_STACKED];
     int n_adapters;
 } Projection;
@@ -44,7 +45,13 @@ typedef struct {
 
 typedef enum { TENSOR_OF_MODEL, TENSOR_LORA_A, TENSOR_LORA_B } TensorRole;
 
-/* A tensor on disk. It is `runs` equal runs of its buffer, one expert's block apart: several only for fused experts. */
+/* Rows that are stored as `groups` times: so many heads of q, one of k, and one of v. In a buffer all of q comes first,
+ * then k, then v, as the kernels take them. */
+typedef struct {
+    int64_t groups, queries; /* both 0 if they are stored in that order too */
+} HeadGroups;
+
+/* A tensor on disk. It is `runs` equal runs of its buffer: one, or one for each fused expert or each grouped head. */
 typedef struct {
     TensorRole role;
     char *name;          /* in the model's files; NULL for LoRA's own matrices */
@@ -54,6 +61,7 @@ typedef struct {
     Shape stored_shape; /* in the model's files. It differs only for a position table that is resampled. */
     Param param;
     int64_t within, expert, runs; /* where it starts in that array, and in which expert's block */
+    HeadGroups heads;
     Init init;
 } Tensor;
 
@@ -87,7 +95,9 @@ double lora_alpha(const Lora *lora, LoraSize size);
 
 typedef struct {
     bool memory_names;  /* transformers' names in memory, as a dumped state dict has them */
+    bool unwrapped;     /* the tower is named without its wrapper */
     bool fused_experts; /* two tensors for all of a layer's experts */
+    bool transposed;    /* and those are (experts, in, out) */
 } Naming;
 
 typedef struct {
@@ -99,7 +109,8 @@ typedef struct {
     bool train_patches, train_connector, train_text, train_head, train_adapters;
     int64_t trained_vision_layers; /* from the top */
     bool decay_everything;
-    bool untie_head; /* a tied model's head gets a weight of its own, as when peft saves it or the table */
+    bool disable_dropout; /* the adapters' rate is only saved with them */
+    bool untie_head;      /* a tied model's head gets a weight of its own, as when peft saves it or the table */
 } ParameterOptions;
 
 /* What goes with each Buffer. */
@@ -115,6 +126,7 @@ typedef struct {
     const Config *config;
     ParameterOptions options;
     TileShape tile;
+    Param position_table; /* if it is stretched over each picture */
     Param token_table;
     bool tied; /* it is the head too */
 
@@ -140,7 +152,7 @@ static inline LoraSize lora_of(const Parameters *p, Param param) { return p->opt
 static inline bool is_trained(const Parameters *p, Param param) { return p->buffers[buffer_of(p, param)].trained; }
 static inline bool has_adapters(const Parameters *p) { return p->n_adapted > 0; }
 static inline bool has_dropout(const Parameters *p) {
-    return has_adapters(p) && p->options.train_adapters && p->options.lora.dropout > 0;
+    return has_adapters(p) && p->options.train_adapters && p->options.lora.dropout > 0 && !p->options.disable_dropout;
 }
 /* Whether a word of modules_to_save names this module or tensor, by its name in memory, or a module above it. */
 bool saves_module(const Parameters *parameters, const char *word, const char *name);

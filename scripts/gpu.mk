@@ -1,4 +1,4 @@
-# make gpu-check: tries this build on a GPU.        make bundle: an archive from which a bare GPU host can do the same.
+# make gpu-check: tries this build on a GPU.        make bundle: an archive from which a bare GPU host can check, and train.
 .PHONY: gpu-check bundle
 gpu-check: all
 	@cd $(BUILD) && LOCKSTEP=./lockstep "$(CURDIR)/scripts/gpu-check"
@@ -8,6 +8,7 @@ BUNDLE = $(BUILD)/lockstep-$(VERSION)-$(shell uname -m).tar.gz
 BUNDLE_LDFLAGS = -Wl,--disable-new-dtags,-rpath,\$$$$ORIGIN/../lib/lockstep
 
 bundle:
-	@[ "$(CUDA)" = 1 ] || { echo "a bundle needs nvcc on PATH; see docs/gpu.md" >&2; exit 1; }
-	@$(MAKE) --no-print-directory MPI=0 BUILD=$(BUILD)/bundle LDFLAGS='$(LDFLAGS) $(BUNDLE_LDFLAGS)' all
+	@[ "$(CUDA)$(NCCL)" = 11 ] || { echo "a bundle needs nvcc on PATH, and nccl.h; see docs/gpu.md" >&2; exit 1; }
+	@$(MAKE) --no-print-directory MPI=0 ONEDNN=0 BUILD=$(BUILD)/bundle NVIDIA=$(NVIDIA) DTAGS=enable \
+	    LDFLAGS='$(LDFLAGS) $(BUNDLE_LDFLAGS)' all
 	@scripts/bundle $(BUILD)/bundle $(BUNDLE)

@@ -7,7 +7,7 @@ INSTALLED = $(DESTDIR)$(PREFIX)
 .PHONY: install uninstall dist check-install
 install: all
 	install -D -m 755 $(BUILD)/lockstep "$(INSTALLED)/bin/lockstep"
-	@for object in $(CUDA_OBJECT) $(NCCL_OBJECT); do \
+	@for object in $(CUDA_OBJECT) $(NCCL_OBJECT) $(CUDNN_OBJECT); do \
 	    [ ! -e $$object ] || install -v -D -m 644 -t "$(INSTALLED)/lib/lockstep" $$object || exit; done
 	@find configs -type f | while read -r file; do install -D -m 644 $$file "$(INSTALLED)/share/lockstep/$$file" || exit; done
 	install -D -m 644 -t "$(INSTALLED)/share/doc/lockstep" LICENSE $(wildcard README.md)

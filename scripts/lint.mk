@@ -7,7 +7,7 @@ files_named = $(sort $(foreach pattern,$(1),$(shell find $(FOLDERS) -type f -nam
 # Without the toolkit, clang-tidy cannot parse the files that include NVIDIA's headers, and likewise for MPI.
 UNPARSABLE = $(if $(NCCL),,dist/transport_nccl.c tests/sim/% kernels/cuda/%) $(if $(filter 1,$(MPI)),,dist/transport_mpi.c)
 C_FILES = $(filter-out $(UNPARSABLE),$(call files_named,*.c))
-CLANG_FLAGS = $(BASE_FLAGS) $(CPU_FLAGS) $(LIBRARY_CFLAGS) $(CUDA_INCLUDES) -fno-caret-diagnostics
+CLANG_FLAGS = $(BASE_FLAGS) $(CPU_FLAGS) -DHAS_ONEDNN=$(ONEDNN) $(LIBRARY_CFLAGS) $(CUDA_INCLUDES) -fno-caret-diagnostics
 PYTHON_FILES = $(call files_named,*.py)
 
 .PHONY: lint lint-format lint-commas lint-tidy lint-scripts lint-packages setup-lint

@@ -3,7 +3,7 @@
 #include "dist/transport.h"
 #include "train/train.h"
 
-/* These run as one process, and never start MPI. */
+/* These run as one process, and join no other. */
 int command_plan(Options *options);
 int command_data(Options *options);
 int command_tokenize(Options *options);

@@ -30,7 +30,7 @@ static Totals add_up(const Dataset *dataset) {
         t.longest = max64(t.longest, size.rows);
         if (size.length > size.rows) t.cut++;
         t.tokens_cut += size.length - size.rows;
-        t.needed = max64(t.needed, size.length);
+        t.needed = max64(t.needed, size.longest);
         t.lengths[ilogb((double)size.rows)]++;
     }
     return t;
@@ -71,12 +71,13 @@ static void print_epoch(const Corpus *corpus, Costs costs) {
     if (data->use_packed_ds)
         printf("packs     %ld of %ld tokens, fill %.2f%%; the most tiles in one is %ld, of %ld allowed\n", size.packs,
                data->max_packed_tokens, 100.0 * size.tokens / size.packs / data->max_packed_tokens, size.capacity.tiles,
-               data->num_images_expected);
+               data->num_images_expected * tile_unit(&data->image));
     printf("steps     %ld per epoch at --world_size %ld, with a mean of %.1f samples per step\n", size.steps,
            options->world_size, (double)size.samples / size.steps);
-    if (costs.row > 0 && options->world_size > 1)
+    int data_ranks = options_data_ranks(options, (int)options->world_size);
+    if (costs.row > 0 && data_ranks > 1)
         printf("balance   the slowest rank has an estimated %.2f%% more work than the mean\n",
-               100 * (schedule_imbalance(corpus->train.schedule, options->world_size) - 1));
+               100 * (schedule_imbalance(corpus->train.schedule, data_ranks) - 1));
 }
 
 static void print_bad(const BadSamples *bad) {
@@ -110,16 +111,16 @@ static void print_text(const Text *text) {
     free(safe.data);
 }
 
-static bool show(const Options *options, const Dataset *dataset, const Tokenizer *tokenizer, Error *err) {
-    int64_t id = options->show;
-    Pack pack;
-    if (id >= dataset_samples(dataset))
-        return fail(err, "--show %ld: the samples are numbered 0 to %ld", id, dataset_samples(dataset) - 1);
-    if (!dataset_load(dataset, id, &pack, err)) return false;
-    printf("\nsample %ld, %s: %d tokens, %d tiles; labelled text is in [[ ]]\n", id, dataset_place(dataset, id).text,
-           pack.rows, pack.tiles);
+/* One of the sequences of a pack's only sample, with its tokens, labels and rows. */
+static Pack sequence_of(const Pack *pack, int sequence) {
+    int32_t first = sequence == REJECTED ? pack->samples[0].chosen_rows : 0;
+    return (Pack){.rows = sequence_rows(pack->samples[0], sequence),
+                  .tokens = pack->tokens + first,
+                  .labels = pack->labels + first};
+}
+
+static void print_sequence(Pack pack, const Tokenizer *tokenizer, int32_t slot) {
     Text text = {0};
-    int32_t slot = template_image_token(options->data.chat, tokenizer);
     for (int32_t row = 0, end; row < pack.rows; row = end) {
         end = row + 1; /* a run of image slots is shown once, with its length */
         while (pack.tokens[row] == slot && end < pack.rows && pack.tokens[end] == slot) end++;
@@ -131,6 +132,22 @@ static bool show(const Options *options, const Dataset *dataset, const Tokenizer
     }
     print_text(&text);
     free(text.data);
+}
+
+static const char *const PREFERRED_NAMES[PAIR] = {"chosen", "rejected"};
+
+static bool show(const Options *options, const Dataset *dataset, const Tokenizer *tokenizer, Error *err) {
+    int64_t id = options->show;
+    Pack pack;
+    if (id >= dataset_samples(dataset))
+        return fail(err, "--show %ld: the samples are numbered 0 to %ld", id, dataset_samples(dataset) - 1);
+    if (!dataset_load(dataset, id, &pack, err)) return false;
+    printf("\nsample %ld, %s: %d tokens, %d tiles; labelled text is in [[ ]]\n", id, dataset_place(dataset, id).text,
+           pack.rows, pack.tiles);
+    for (int i = 0; i < sequences_in(pack.samples[0]); i++) {
+        if (options->data.pairs) printf("%s, %d tokens:\n", PREFERRED_NAMES[i], sequence_of(&pack, i).rows);
+        print_sequence(sequence_of(&pack, i), tokenizer, template_image_token(options->data.chat, tokenizer));
+    }
     pack_free(&pack);
     return true;
 }
@@ -141,9 +158,17 @@ static json_t *json_of_ids(const int32_t *ids, int32_t count) {
     return array;
 }
 
+static json_t *json_of_sequence(Pack pack) {
+    return json_pack("{so so}", "input_ids", json_of_ids(pack.tokens, pack.rows), "labels",
+                     json_of_ids(pack.labels, pack.rows));
+}
+
 static bool dump_tokens(const Pack *pack, File *lines, Error *err) {
-    json_t *sample = json_pack("{so so si}", "input_ids", json_of_ids(pack->tokens, pack->rows), "labels",
-                               json_of_ids(pack->labels, pack->rows), "tiles", pack->tiles);
+    bool is_pair = sequences_in(pack->samples[0]) == PAIR;
+    json_t *sample = is_pair ? json_object() : json_of_sequence(*pack);
+    for (int i = 0; is_pair && i < PAIR; i++)
+        json_object_set_new(sample, PREFERRED_NAMES[i], json_of_sequence(sequence_of(pack, i)));
+    json_object_set_new(sample, "tiles", json_integer(pack->tiles));
     char *line = json_dumps(sample, 0);
     bool ok = file_append(lines, line, strlen(line), err) && file_append(lines, "\n", 1, err);
     free(line);
@@ -151,13 +176,23 @@ static bool dump_tokens(const Pack *pack, File *lines, Error *err) {
     return ok;
 }
 
-/* One binary PPM, with the tiles stacked from top to bottom. */
+static void append_ppm(Text *file, const uint8_t *tiles, TileGrid grid, int64_t side) {
+    text_printf(file, "P6\n%ld %ld\n255\n", side * grid.columns, side * grid.rows);
+    for (int64_t y = 0; y < side * grid.rows; y++)
+        for (int64_t column = 0; column < grid.columns; column++)
+            text_append(file, tiles + ((y / side * grid.columns + column) * side + y % side) * side * 3, side * 3);
+}
+
+/* One binary PPM, with the tiles stacked from top to bottom. Pictures that are seen whole are each an image in it. */
 static bool dump_tiles(const Options *options, const Pack *pack, Error *err) {
     if (pack->tiles == 0) return true;
     Text picture = {0};
     int64_t side = options->data.force_image_size;
-    text_printf(&picture, "P6\n%ld %ld\n255\n", side, side * pack->tiles);
-    text_append(&picture, pack->pixels, 3 * side * side * pack->tiles);
+    for (int64_t tile = 0; tile < pack->tiles;) {
+        TileGrid grid = pack->grids ? pack->grids[tile] : (TileGrid){.columns = 1, .rows = pack->tiles};
+        append_ppm(&picture, pack->pixels + tile * side * side * 3, grid, side);
+        tile += tiles_in(grid);
+    }
     Path path = path_join(options->dump, strf("%ld.ppm", pack->samples[0].id).text);
     bool ok = file_write_all(path.text, picture.data, picture.size, err);
     free(picture.data);

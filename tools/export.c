@@ -45,7 +45,7 @@ static int export_on_first_rank(Options *options, World world, unsigned use) {
     watchdog_phase("saving", 0);
     int status = world.rank == 0 ? export(options, use, &err) : 0;
     share_from_first(world, "status", &status, sizeof status);
-    return status ? report_agreed(world, &err, status) : 0;
+    return status && world.rank == 0 ? report_agreed(world, &err, status) : status;
 }
 
 int command_init(Options *options, World world) { return export_on_first_rank(options, world, 0); }

@@ -23,7 +23,7 @@ typedef struct {
 #define FILE_AND_FLAGS "[FILE.json] FLAGS"
 
 static const Command COMMANDS[] = {
-    {"train", FILE_AND_FLAGS, "Fine-tune a model, on as many ranks as mpirun starts", .on_ranks = command_train},
+    {"train", FILE_AND_FLAGS, "Fine-tune a model, on one rank or many", .on_ranks = command_train},
     {"plan", FILE_AND_FLAGS, "Verify a job, and predict its memory and traffic", .alone = command_plan},
     {"data", FILE_AND_FLAGS, "Check and summarise a dataset", .alone = command_data},
     {"eval", FILE_AND_FLAGS, "Measure the loss and the accuracy on held-out data", .on_ranks = command_eval},
@@ -62,10 +62,19 @@ static int run_alone(const Command *command, Options *options, bool parsed, Erro
     return command->alone(options);
 }
 
-/* A rank whose flags are bad still joins the others, so that none waits for it and the error is said once. */
+static bool can_use_many_ranks(const Command *command, const Options *options) {
+    return command->on_ranks == command_train || command->on_ranks == command_eval ||
+           command->on_ranks == command_selftest || options->live;
+}
+
+/* A rank whose flags are bad still joins the others, so that none waits for it and the error is said once. A node does
+ * not: the bad flag may be the one that says where to join. */
 static int run_on_ranks(const Command *command, Options *options, bool parsed, Error *err) {
     World world;
     Error start_err;
+    const NodeFlags *nodes = can_use_many_ranks(command, options) ? &options->nodes : NULL;
+    if (!parsed && stands_for_a_node(nodes)) return error_report(err, EXIT_BAD_INPUT);
+    if (!launch(nodes, &start_err)) return error_report(&start_err, EXIT_BAD_INPUT);
     console_stop_waiting(); /* or the watchdog would take a paused reader for a stall */
     watchdog_sign_in_at(options->output_dir);
     if (!watchdog_start(&world, options->stall_timeout, options->fault, &start_err))

@@ -15,13 +15,18 @@ enum { USUAL_RANKS_PER_NODE = 8 };
 /* The most that the flags allow. `train` lowers it to what the data can need. */
 static Capacity capacity_from_flags(const Options *o) {
     const DataOptions *d = &o->data;
-    int64_t rows = d->use_packed_ds ? d->max_packed_tokens : o->per_device_train_batch_size * d->max_seq_length;
-    int64_t tiles = d->image.tile_tokens ? rows / d->image.tile_tokens : 0;
-    if (d->use_packed_ds) tiles = min64(tiles, d->num_images_expected);
+    int64_t sequences = d->pairs ? PAIR : 1; /* a pair's two show the same tiles */
+    int64_t rows =
+        d->use_packed_ds ? d->max_packed_tokens : o->per_device_train_batch_size * sequences * d->max_seq_length;
+    int64_t tiles = d->image.tile_tokens ? rows / sequences / d->image.tile_tokens : 0;
+    if (d->use_packed_ds) tiles = min64(tiles, d->num_images_expected * tile_unit(&d->image));
+    int64_t view = d->image.tiling == TILING_WHOLE ? min64(d->image_max_token_num, d->max_seq_length) : 1;
+    if (d->max_pixels) view = min64(view, ceil_div(d->max_pixels, d->force_image_size * d->force_image_size));
     return (Capacity){.rows = rows,
                       .tiles = tiles,
-                      .samples = d->use_packed_ds ? rows / 2 : o->per_device_train_batch_size,
-                      .longest = min64(rows, d->max_seq_length)};
+                      .samples = d->use_packed_ds ? rows / sequences / 2 : o->per_device_train_batch_size,
+                      .longest = min64(rows, d->max_seq_length),
+                      .largest_view = min64(view, tiles)};
 }
 
 static void print_json(const Parameters *p, const Plans *plans, const Memory *m, const Settings *s, int64_t limit,
@@ -44,6 +49,8 @@ static void print_json(const Parameters *p, const Plans *plans, const Memory *m,
         {"memory_limit", limit},
         {"recompute_layers", s->model.recompute_layers},
         {"kept_attention_layers", s->model.kept_attention_layers},
+        {"one_expert_window", s->model.one_expert_window},
+        {"cudnn_workspace", s->model.cudnn_workspace},
         {"packs_per_gather", s->plan.packs_per_gather},
         {"expert_slices", s->model.expert_slices},
     };

@@ -12,12 +12,13 @@
 #include "train/output/checkpoint.h"
 #include "train/output/data_check.h"
 #include "train/output/folder.h"
+#include "train/reference.h"
 
 typedef struct {
     const Options *asked;
     Options options; /* the run's own, for one rank */
     char *folder;
-    int ranks;
+    int ranks, group_size;        /* of the run; the ranks of a sequence-parallel group had the same packs */
     json_t *run;                  /* run.json */
     int64_t first_step;           /* the run's flags hold from this step on */
     const char *first_checkpoint; /* the state before that step, or NULL for the model's own */
@@ -30,11 +31,15 @@ typedef struct {
 /* This process accumulates the packs of all the run's ranks, on the device that was asked for. */
 static void fold_into_one_rank(Replay *r) {
     Options *o = &r->options;
-    o->gradient_accumulation_steps *= r->ranks;
+    r->group_size = (int)o->sequence_parallel_size;
+    o->gradient_accumulation_steps *= r->ranks / r->group_size;
+    o->sequence_parallel_size = 1;
     o->expert_parallel_size = 1;
     o->packs_per_gather = 1;
     o->ranks_per_node = 0;
     o->memory_limit = 0;
+    o->eval_strategy = EVERY_NEVER;
+    o->eval_on_start = false;
     o->output_dir = r->folder;
     o->device = r->asked->device;
     o->debug = r->asked->debug;
@@ -192,8 +197,8 @@ static bool check_against_log(Replay *r, const StepReport *step, Error *err) {
 static bool replay_step(Replay *r, int rank, StepReport *step, Vote *total, Error *err) {
     Job *job = &r->job;
     int64_t done = job->position.steps;
-    int consumer = rank < 0 ? 0 : rank;
-    int consumers = rank < 0 ? 1 : r->ranks;
+    int consumer = rank < 0 ? 0 : rank / r->group_size;
+    int consumers = rank < 0 ? 1 : r->ranks / r->group_size;
     Loader *loader = loader_start(job->corpus.train.schedule, consumer, consumers, done, done + 1);
     apply_update(job);
     *total = train_step(job, (Feed){.loader = loader, .packs = job->settings.plan.packs_per_step / consumers}, step);
@@ -205,7 +210,7 @@ static bool replay_step(Replay *r, int rank, StepReport *step, Vote *total, Erro
 }
 
 /* A step on the way that the run skipped, for a fault that does not repeat, must make no update here either. */
-static void skip_as_the_run_did(Replay *r, const StepReport *step) {
+static void skip_as_the_run_did(Replay *r, const StepReport *step, Position before) {
     int64_t covered = 0;
     const json_t *line = line_covering(r, step->step, &covered);
     int64_t skipped = json_integer_value(json_member(line, "skipped_updates"));
@@ -218,7 +223,8 @@ static void skip_as_the_run_did(Replay *r, const StepReport *step) {
         return;
     }
     printf("The run skipped that update, and so does the replay\n");
-    r->job.position.updates--;
+    r->job.position.updates = before.updates;
+    r->job.position.rewards = before.rewards;
     engine_decide(r->job.memory.engine, NULL);
 }
 
@@ -227,12 +233,13 @@ static bool replay(Replay *r, Error *err) {
     Job *job = &r->job;
     printf("Replaying step %ld of %d ranks on %s, from the state after step %ld\n", r->asked->step, r->ranks,
            job->backend->name, job->position.steps);
-    job_load(job);
+    if (!reference_score_and_load(job, r->asked->step, err)) return false;
     StepReport step;
     Vote total;
     while (job->position.steps + 1 < r->asked->step) {
+        Position before = job->position;
         if (!replay_step(r, -1, &step, &total, err)) return false;
-        skip_as_the_run_did(r, &step);
+        skip_as_the_run_did(r, &step, before);
     }
     if (!replay_step(r, (int)r->asked->rank, &step, &total, err)) return false;
     print_samples(r);
@@ -245,7 +252,8 @@ static bool start(Replay *r, World world, Error *err) {
     if (!open_run(r, err) || !job_open(job, &r->options, world, true, err) || !job_open_data(job, err)) return false;
     if (r->asked->step > job->total_steps)
         return fail(err, "--step %ld: that run has %ld steps", r->asked->step, job->total_steps);
-    return check_inputs(r, err) && find_start(r, world, err) && job_prepare(job, job->corpus.capacity, err);
+    return check_inputs(r, err) && find_start(r, world, err) && reference_check(job, r->asked->step, err) &&
+           job_prepare(job, job->corpus.capacity, err);
 }
 
 int command_replay(Options *options, World world) {

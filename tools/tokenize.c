@@ -22,11 +22,9 @@ static bool read_line(Text *line) {
 static void print_ids(const Tokenizer *tokenizer, const json_t *text) {
     Tokens tokens = {0};
     tokenizer_encode(tokenizer, json_string_value(text), json_string_length(text), &tokens);
-    json_t *ids = json_array();
-    for (int64_t i = 0; i < tokens.count; i++) json_array_append_new(ids, json_integer(tokens.ids[i]));
-    json_dumpf(ids, stdout, 0);
-    putchar('\n');
-    json_decref(ids);
+    putchar('[');
+    for (int64_t i = 0; i < tokens.count; i++) printf(i ? ", %d" : "%d", tokens.ids[i]);
+    puts("]");
     free(tokens.ids);
 }
 

@@ -26,18 +26,20 @@ Capacity capacity_of_both(Capacity a, Capacity b) {
     return (Capacity){.rows = max64(a.rows, b.rows),
                       .tiles = max64(a.tiles, b.tiles),
                       .samples = max64(a.samples, b.samples),
-                      .longest = max64(a.longest, b.longest)};
+                      .longest = max64(a.longest, b.longest),
+                      .largest_view = max64(a.largest_view, b.largest_view)};
 }
 
 static bool divide_into_steps(Corpus *corpus, Split *split, Costs costs, bool held_out, Error *err) {
     const Options *o = corpus->options;
-    ScheduleOptions options = {.packs = corpus->ranks * options_packs_per_step(o),
+    ScheduleOptions options = {.packs = options_data_ranks(o, corpus->ranks) * options_packs_per_step(o),
                                .samples_per_pack = o->per_device_train_batch_size,
                                .held_out = held_out,
                                .for_evaluation = split == &corpus->eval,
                                .row_cost = costs.row,
                                .pair_cost = costs.pair,
-                               .tile_cost = costs.tile};
+                               .tile_cost = costs.tile,
+                               .tile_pair_cost = costs.tile_pair};
     split->schedule = schedule_create(split->dataset, &options);
     split->size = schedule_size(split->schedule);
     corpus->capacity = capacity_of_both(corpus->capacity, split->size.capacity);
@@ -71,9 +73,17 @@ bool corpus_open(Corpus *corpus, Costs costs, bool for_training, Error *err) {
 void corpus_close(Corpus *corpus) {
     schedule_destroy(corpus->train.schedule);
     schedule_destroy(corpus->eval.schedule);
+    free(corpus->train.references);
+    free(corpus->eval.references);
     for (int i = 0; i < corpus->n_datasets; i++) dataset_close(corpus->datasets[i]);
     free(corpus->just_failed.data);
     json_decref(corpus->failed);
+}
+
+Loader *corpus_start_loader(const Corpus *corpus, const Split *split, int64_t first_step, int64_t end_step) {
+    const Options *o = corpus->options;
+    return loader_start(split->schedule, corpus->world.rank / (int)o->sequence_parallel_size,
+                        options_data_ranks(o, corpus->ranks), first_step, end_step);
 }
 
 bool corpus_share_failures(Corpus *corpus, Error *err) {

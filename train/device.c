@@ -10,10 +10,10 @@
 
 enum { LATE_BYTES = 256 << 20 }; /* kernels are loaded at first use, after the arena has been taken */
 
-bool device_open(Job *job, int local_rank, Error *err) {
+bool device_open(Job *job, Node node, Error *err) {
     const Options *o = job->options;
-    CudaOptions cuda = {.local_rank = local_rank,
-                        .local_ranks = job->local_ranks,
+    CudaOptions cuda = {.local_rank = node.gpu,
+                        .local_ranks = node.gpus,
                         .experts_by_library = o->experts_by_cublas,
                         .spare_sms = job->world.ranks > 1 ? (int)o->nccl_channels : 0};
     bool on_gpu = o->device == DEVICE_CUDA || (o->device == DEVICE_AUTO && gpu_is_present(err));

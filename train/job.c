@@ -9,7 +9,9 @@
 #include "dist/verify.h"
 #include "model/files/check.h"
 #include "train/device.h"
+#include "train/fast_kernels.h"
 #include "train/output/advice.h"
+#include "train/reference.h"
 
 bool plans_compile(Plans *plans, const Memory *memory, const Settings *s, Error *err) {
     *plans = (Plans){.evaluation = plan_step(model_outline(memory->model, false), &s->plan)};
@@ -20,6 +22,11 @@ bool plans_compile(Plans *plans, const Memory *memory, const Settings *s, Error 
     int64_t choices[] = {s->model.recompute_layers, s->model.chunk_rows, s->model.capacity.rows,
                          s->model.capacity.tiles, s->plan.ranks};
     plans->hash = hash_bytes(0, choices, sizeof choices);
+    if (s->model.one_expert_window) plans->hash = hash_bytes(plans->hash, "one window", 10);
+    for (FastKind kind = 0; kind < FAST_KINDS; kind++) {
+        int64_t library[] = {kind, s->fast_versions[kind]};
+        if (s->fast_versions[kind]) plans->hash = hash_bytes(plans->hash, library, sizeof library);
+    }
     const Plan *each[] = {&plans->step, &plans->update, &plans->evaluation};
     for (int i = 0; i < COUNT_OF(each); i++) {
         plans->hash = plan_hash(plans->hash, each[i]);
@@ -54,7 +61,7 @@ bool job_open(Job *job, Options *options, World world, bool training, Error *err
     if (ok && options->merge_lora)
         ok = weights_hash_sample(options->config, &job->files.source.model, &job->base_sample, err);
     if (ok) job->tokenizer = tokenizer_open(options->model_name_or_path, err);
-    ok = job->tokenizer && options_for_tokenizer(options, job->tokenizer, err) && device_open(job, node.rank, err);
+    ok = job->tokenizer && options_for_tokenizer(options, job->tokenizer, err) && device_open(job, node, err);
     if (!agree(world, ok, err)) return false;
     const char *device = job->backend->on_gpu ? "cuda" : "cpu";
     facts = json_pack("{ss ss}", "the model", hex(job->fingerprint).text, "the device", device);
@@ -67,7 +74,7 @@ bool job_open_data(Job *job, Error *err) {
     job->corpus = (Corpus){.options = o, .tokenizer = job->tokenizer, .world = job->world, .ranks = job->world.ranks};
     if (!corpus_open(&job->corpus, costs, job->training, err)) return false;
     job->total_steps = job->corpus.total_steps;
-    return true;
+    return reference_open(job, err);
 }
 
 /* The least that any rank has, so that all make the same choices. */
@@ -91,12 +98,17 @@ bool job_prepare(Job *job, Capacity capacity, Error *err) {
     if (job->resumed.same_layout && o->recompute_layers < 0) s->model.recompute_layers = job->resumed.recompute_layers;
     if (job->resumed.same_layout && o->packs_per_gather == 0) s->plan.packs_per_gather = job->resumed.packs_per_gather;
     if (job->resumed.same_layout && o->expert_slices == 0) s->model.expert_slices = job->resumed.expert_slices;
+    if (job->resumed.same_layout && s->may_widen_window) s->model.one_expert_window = job->resumed.one_expert_window;
+    if (job->resumed.same_layout) s->may_widen_window = false;
+    fast_kernels_find(job);
+    s->wants_workspace = s->fast_versions[FAST_ATTENTION_BACKWARD];
     int64_t room = common_room(job);
     if (!memory_fit(&job->files.network, s, room)) {
         advise_on_memory(&job->files.network, *s, room, err);
         return false;
     }
     job->memory = memory_measure(&job->files.network, s, job->world.rank);
+    if (!fast_kernels_try(job, err)) return false;
     if (!agree(job->world, plans_compile(&job->plans, &job->memory, s, err), err)) return false;
     if (!agree_on_new(job->world, json_pack("{ss}", "the plan", hex(job->plans.hash).text), err)) return false;
     if (!device_start(job, err)) return false;
@@ -108,26 +120,37 @@ bool job_prepare(Job *job, Capacity capacity, Error *err) {
     return true;
 }
 
-static bool has_moments(const Job *job) { return job->resumed.moments[0].state.n_files > 0; }
+typedef struct {
+    const Parameters *parameters;
+    WeightSource *sources[FIELD_GRADIENT]; /* by field: the weights, and perhaps two moments */
+    int fields;
+} Loading;
 
 static bool read_share(void *context, const Op *op, Range range, Type type, void *values, Error *err) {
-    Job *job = context;
-    WeightSource *source = &job->files.source;
-    if (op->field != FIELD_WEIGHTS) source = &job->resumed.moments[op->field - FIELD_MOMENT1];
-    int buffers = job->files.parameters.n_buffers;
-    int fields = has_moments(job) ? 3 : 1; /* the weights, and two moments */
-    progress_show("Loading", op->field * buffers + op->subject, fields * buffers);
-    return weights_read(&job->files.parameters, source, op->subject, range, type, values, err);
+    const Loading *l = context;
+    int buffers = l->parameters->n_buffers;
+    progress_show("Loading", op->field * buffers + op->subject, l->fields * buffers);
+    return weights_read(l->parameters, l->sources[op->field], op->subject, range, type, values, err);
+}
+
+static void load(const Job *job, Loading loading) {
+    watchdog_phase("loading", 0);
+    execute_once(plan_load(job->memory.engine->outline, loading.fields > 1),
+                 &(Run){.world = job->world, .engine = job->memory.engine, .context = &loading, .read = read_share});
+    progress_show("Loading", 1, 1);
+    /* Or the checkpoint, once it is deleted, would keep its room on the disk. */
+    for (int field = 0; field < loading.fields; field++) weight_source_close_files(loading.sources[field]);
 }
 
 void job_load(Job *job) {
-    watchdog_phase("loading", 0);
-    execute_once(plan_load(job->memory.engine->outline, has_moments(job)),
-                 &(Run){.world = job->world, .engine = job->memory.engine, .context = job, .read = read_share});
-    progress_show("Loading", 1, 1);
-    /* Or the checkpoint, once it is deleted, would keep its room on the disk. */
-    weight_source_close_files(&job->files.source);
-    for (int i = 0; i < COUNT_OF(job->resumed.moments); i++) weight_source_close_files(&job->resumed.moments[i]);
+    WeightSource *moments = job->resumed.moments;
+    load(job, (Loading){.parameters = &job->files.parameters,
+                        .sources = {&job->files.source, &moments[0], &moments[1]},
+                        .fields = moments[0].state.n_files > 0 ? 3 : 1});
+}
+
+void job_load_weights(Job *job, WeightSource *source) {
+    load(job, (Loading){.parameters = &job->files.parameters, .sources = {source}, .fields = 1});
 }
 
 void job_close(Job *job) {
@@ -136,6 +159,7 @@ void job_close(Job *job) {
     free(job->step_spans);
     free(job->update_spans);
     for (int i = 0; i < COUNT_OF(job->resumed.moments); i++) weight_source_close(&job->resumed.moments[i]);
+    weight_source_close(&job->reference.source);
     corpus_close(&job->corpus);
     tokenizer_close(job->tokenizer);
     model_files_close(&job->files);

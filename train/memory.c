@@ -20,6 +20,7 @@ Settings settings_from(const Options *o, Capacity capacity, World world, bool on
     const TextConfig *text = &o->config->text;
     Type type = o->bf16 ? TYPE_BF16 : TYPE_F32;
     int packs = (int)options_packs_per_step(o), ep_size = (int)o->expert_parallel_size;
+    int sp_size = (int)o->sequence_parallel_size;
     int64_t usual_chunk = on_gpu ? 16384 : 4096;
     Settings s = {
         .model = {.type = type,
@@ -28,6 +29,9 @@ Settings settings_from(const Options *o, Capacity capacity, World world, bool on
                   .drop_path_rate = o->drop_path_rate,
                   .aux_loss_coef = o->router_aux_loss_coef < 0 ? text->moe.aux_loss_coef : o->router_aux_loss_coef,
                   .length_power = length_powers[o->loss_reduction],
+                  .pairs = o->data.pairs,
+                  .pair_loss = o->pair_loss,
+                  .scores_first = training && o->pair_loss.weights[TERM_BCO_PAIR] > 0,
                   .training = training,
                   .recompute_layers = min64(o->recompute_layers, max64(text->layers, o->vision_layers)),
                   .kept_attention_layers = o->recompute_layers < 0 ? -1 : 0,
@@ -35,7 +39,9 @@ Settings settings_from(const Options *o, Capacity capacity, World world, bool on
                   .packs_per_step = packs,
                   .ep_size = ep_size,
                   .ep_rank = world.rank % ep_size,
-                  .expert_slices = expert_slices(o, capacity.rows),
+                  .expert_slices = expert_slices(o, ceil_div(capacity.rows, sp_size)),
+                  .sp_size = sp_size,
+                  .sp_rank = world.rank % sp_size,
                   .on_gpu = on_gpu,
                   .debug = o->debug},
         .plan = {.ranks = world.ranks,
@@ -49,9 +55,13 @@ Settings settings_from(const Options *o, Capacity capacity, World world, bool on
                  .type = type,
                  .vote_bytes = sizeof(Vote),
                  .nccl_channels = (int)o->nccl_channels},
+        .may_widen_window =
+            on_gpu && !o->chunk_rows && ep_size == 1 && capacity.rows * text->moe.top_k > 2 * usual_chunk,
+        .wants_workspace = on_gpu && training && o->bf16 && o->fast[FAST_ATTENTION_BACKWARD] == FAST_ON,
         .reserve_takes_room = on_gpu && !o->memory_limit,
     };
     s.plan.staging_bytes = max64(s.model.chunk_rows * (on_gpu ? 4096 : 1024), 256 * (int64_t)world.ranks);
+    s.model.pair_loss.length_power = s.model.length_power;
     memcpy(s.model.mean, o->data.image.mean, sizeof s.model.mean);
     memcpy(s.model.std, o->data.image.std, sizeof s.model.std);
     return s;
@@ -118,13 +128,27 @@ int64_t most_recomputed_layers(const Network *n) { return max64(n->decoder.confi
 static void raise_packs_per_gather(const Network *n, Settings *s, int64_t limit) {
     bool has_traffic = s->plan.ranks > 1 ? s->plan.zero_stage >= 2 : s->plan.offload_weights;
     if (!has_traffic) return;
-    int64_t most = min64(s->plan.packs_per_step, ceil_div(ENOUGH_ROWS, max64(s->model.capacity.rows, 1)));
+    int64_t rows = max64(s->model.capacity.rows / s->model.sp_size, 1);
+    int64_t most = min64(s->plan.packs_per_step, ceil_div(ENOUGH_ROWS, rows));
     while (s->plan.packs_per_gather < most) {
         Settings more = *s;
         more.plan.packs_per_gather++;
         if (memory_needed(n, &more) > limit) return;
         *s = more;
     }
+}
+
+static void add_workspace(const Network *n, Settings *s, int64_t limit) {
+    Settings more = *s;
+    more.model.cudnn_workspace = true;
+    if (memory_needed(n, &more) <= limit) *s = more;
+}
+
+/* With one window, the experts' results are combined once, and no sum in fp32 passes from one window to the next. */
+static void widen_window(const Network *n, Settings *s, int64_t limit) {
+    Settings wider = *s;
+    wider.model.one_expert_window = true;
+    if (memory_needed(n, &wider) <= limit) *s = wider;
 }
 
 static void keep_attention(const Network *n, Settings *s, int64_t limit) {
@@ -146,7 +170,8 @@ static void lower_recomputation(const Network *n, Settings *s, int64_t limit) {
 }
 
 /* It starts from the leanest job. Spare memory goes to packs per gather first, since waiting for weights costs more
- * than recomputing does. Then it keeps attention's output, which for its size is the dearest part to recompute. */
+ * than recomputing does. Then come cuDNN's workspace; attention's output, which for its size is the dearest part to
+ * recompute; one window for the experts; and whole layers. */
 bool memory_fit(const Network *n, Settings *s, int64_t room) {
     bool choose_layers = s->model.recompute_layers < 0, choose_packs = s->plan.packs_per_gather == 0;
     bool choose_attention = s->model.kept_attention_layers < 0;
@@ -156,7 +181,9 @@ bool memory_fit(const Network *n, Settings *s, int64_t room) {
     int64_t limit = memory_limit(n, s, room);
     if (memory_needed(n, s) > limit) return false;
     if (choose_packs) raise_packs_per_gather(n, s, limit);
+    if (s->wants_workspace) add_workspace(n, s, limit);
     if (choose_attention) keep_attention(n, s, limit);
+    if (s->may_widen_window) widen_window(n, s, limit);
     if (choose_layers) lower_recomputation(n, s, limit);
     s->model.kept_attention_layers = min64(s->model.kept_attention_layers, s->model.recompute_layers);
     return true;

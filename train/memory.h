@@ -8,7 +8,10 @@
 typedef struct {
     ModelOptions model;
     PlanOptions plan;
-    bool reserve_takes_room; /* on a GPU, unless --memory_limit is given */
+    int64_t fast_versions[FAST_KINDS]; /* of each kind's library, or 0 for the portable kernel */
+    bool wants_workspace;              /* memory_fit may set model.cudnn_workspace */
+    bool may_widen_window;             /* memory_fit may set model.one_expert_window */
+    bool reserve_takes_room;           /* on a GPU, unless --memory_limit is given */
 } Settings;
 
 /* With the automatic choices still open. */

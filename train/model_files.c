@@ -45,6 +45,7 @@ static void choose_what_is_trained(ParameterOptions *wanted, const Options *o) {
         wanted->trained_vision_layers = from < 0 ? -from : layers - from; /* as Python slices layers[from:] */
     if (wanted->train_patches) wanted->trained_vision_layers = layers;
     wanted->decay_everything = o->decay_everything;
+    wanted->disable_dropout = o->data.pairs && o->disable_dropout;
 }
 
 /* As in peft, an adapter's own list holds. InternVL's flags, and the first release, leave those modules as they are. */
@@ -61,9 +62,7 @@ static void take_saved_modules(ModelFiles *files, const Options *o, Lora *lora) 
 
 static bool open_adapter(ModelFiles *files, const Options *o, ParameterOptions *wanted, Error *err) {
     wanted->lora.existing = &files->source.adapter;
-    if (!tensor_files_add_folder(&files->source.adapter, o->adapters, "adapter_model", err)) return false;
-    Path vision = path_join(o->adapters, "vit.safetensors"); /* what ms-swift's lora_llm has trained in full */
-    if (path_exists(vision.text) && !tensor_files_add(&files->source.adapter, vision.text, err)) return false;
+    if (!adapter_files_add(&files->source.adapter, o->adapters, err)) return false;
     files->adapter_config = adapter_config_read(o->adapters, o->config, wanted, err);
     return files->adapter_config != NULL;
 }
@@ -80,18 +79,27 @@ static bool adapts(const Parameters *p, const char *target) {
     return strcmp(target, "all-linear") == 0;
 }
 
+static const char *last_word(const char *module) {
+    const char *dot = strrchr(module, '.');
+    return dot ? dot + 1 : module;
+}
+
 /* No flag that asks for adapters may go without effect. */
 static bool check_adapted(const Parameters *p, const Options *o, Error *err) {
     bool by_tuner = o->tuner_type != TUNER_FULL;
+    const AttentionNames *attention = &p->config->text.names->attention;
     if ((by_tuner || o->use_llm_lora || o->use_backbone_lora || o->merge_lora) && !has_adapters(p))
-        return fail(err, "no module of this model gets an adapter; "
-                         "check the LoRA flags, --target_modules and the --freeze flags");
+        return fail(err,
+                    "no module of this model gets an adapter; "
+                    "check the LoRA flags, the --freeze flags, and that --target_modules names its modules, such as %s",
+                    last_word(attention->qkv ? attention->qkv : attention->q));
     for (int i = 0; by_tuner && !o->adapters && i < o->target_modules.count; i++)
         if (!adapts(p, o->target_modules.items[i]))
             return fail(err,
                         "--target_modules %s names no attention, MLP, expert or projector layer of a part that is "
-                        "not frozen; leave it out, or train it whole by --modules_to_save",
-                        escaped(o->target_modules.items[i]).text);
+                        "not frozen; leave it out, or train it whole by --modules_to_save%s",
+                        escaped(o->target_modules.items[i]).text,
+                        p->config->text.moe.always_fused ? ". This model's routed experts take no adapter" : "");
     bool lacks_tower = o->use_backbone_lora && !part_has_adapters(p, PART_TOWER);
     bool lacks_text = o->use_llm_lora && !part_has_adapters(p, PART_TEXT);
     if (o->adapters && (lacks_tower || lacks_text))
@@ -114,9 +122,8 @@ static bool check_saved_module(const Parameters *p, const char *word, Error *err
         names_any = true;
     }
     if (names_any || of_adapter) return true;
-    return fail(err,
-                "--modules_to_save %s names nothing in this model; give whole modules, such as %s, lm_head or layers.0",
-                escaped(word).text, p->config->text.names->embedding);
+    return fail(err, "--modules_to_save %s names nothing in this model; give whole modules, such as %s, %s or layers.0",
+                escaped(word).text, p->config->text.names->embedding, last_word(p->config->text.head_root.memory));
 }
 
 static bool check_unfrozen(const Network *n, const Options *o, Error *err) {
@@ -171,12 +178,15 @@ void model_files_close(ModelFiles *files) {
 bool check_model_for_gpu(const Config *config, Error *err) {
     int64_t sizes[] = {config->text.attention.head_dim, config->vision.attention.head_dim}; /* 0 with no tower */
     for (int i = 0; i < COUNT_OF(sizes); i++)
-        if (sizes[i] != 0 && sizes[i] != 64 && sizes[i] != 128)
+        if (sizes[i] > MAX_CUDA_HEAD_DIM)
             return fail(err,
-                        "this model has attention heads of size %ld, and the CUDA kernels take 64 and 128; "
+                        "this model has attention heads of size %ld, and the CUDA kernels take up to %d; "
                         "use --device cpu",
-                        sizes[i]);
-    return true;
+                        sizes[i], MAX_CUDA_HEAD_DIM);
+    int64_t linear = config->text.deltanet.head_dim;
+    return !linear || linear == CUDA_DELTA_HEAD_DIM ||
+           fail(err, "this model has DeltaNet heads of size %ld, and the CUDA kernels take only %d; use --device cpu",
+                linear, CUDA_DELTA_HEAD_DIM);
 }
 
 bool check_longest_sample(const Config *config, int64_t tokens, Error *err) {

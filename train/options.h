@@ -5,6 +5,8 @@
 
 #include "base/json.h"
 #include "data/data.h"
+#include "dist/launch/launcher.h"
+#include "kernels/kernels.h"
 #include "model/config.h"
 
 typedef enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA } DeviceChoice;
@@ -12,7 +14,9 @@ typedef enum { TUNER_FULL, TUNER_LORA, TUNER_LORA_LLM } Tuner;
 typedef enum { RATE_LINEAR, RATE_COSINE, RATE_CONSTANT, RATE_CONSTANT_WITH_WARMUP } RateSchedule;
 typedef enum { REDUCE_TOKEN, REDUCE_SQUARE, REDUCE_SAMPLE } LossReduction;
 typedef enum { EVERY_NEVER, EVERY_STEPS, EVERY_EPOCH } Strategy;
+typedef enum { FAST_AUTO, FAST_ON, FAST_OFF } FastChoice;
 typedef enum { OFFLOAD_NONE, OFFLOAD_OPTIMIZER, OFFLOAD_ALL } OffloadChoice;
+typedef enum { RLHF_NONE, RLHF_DPO, RLHF_MPO, RLHF_SIMPO, RLHF_ORPO } RlhfType;
 
 typedef struct Options {
     const char *command;
@@ -58,9 +62,18 @@ typedef struct Options {
     bool decay_everything;       /* a DeepSpeed file defines the optimiser */
     int64_t max_nonfinite_steps; /* so many skipped updates in a row stop the run */
 
+    /* Preference training, if data.pairs */
+    RlhfType rlhf_type;
+    Strings loss_type, loss_weights;
+    double sigmoid_loss_weight, bco_pair_loss_weight, beta, label_smoothing, rpo_alpha, simpo_gamma, cpo_alpha;
+    const char *ref_model, *ref_adapters;
+    bool disable_dropout;
+    PairLoss pair_loss;  /* not a flag: what those come to */
+    double reward_scale; /* nor this: rewards are logged times the sum of the terms' weights, as by trl */
+
     /* The layout */
     DeviceChoice device;
-    int64_t zero_stage, expert_parallel_size;
+    int64_t zero_stage, expert_parallel_size, sequence_parallel_size;
     OffloadChoice offload;
     int64_t recompute_layers; /* the lowest so many of each tower; -1: chosen from memory. --grad_checkpoint sets it. */
     int64_t packs_per_gather; /* 0: chosen from memory */
@@ -70,6 +83,7 @@ typedef struct Options {
     int64_t expert_slices;    /* 0: from the size of a pack */
     int64_t nccl_channels;
     bool experts_by_cublas;
+    FastChoice fast[FAST_KINDS];
 
     /* Files and logs */
     const char *output_dir; /* as it was given; `train` writes through Job.folder */
@@ -88,6 +102,8 @@ typedef struct Options {
     bool tensorboard;            /* from --report_to */
     bool logging_first_step, eval_on_start;
     const char *logging_dir;
+
+    NodeFlags nodes;
 
     /* Watching and debugging */
     double stall_timeout;
@@ -109,9 +125,10 @@ typedef struct Options {
     /* The parser's own: flags that only settle others, and what it noticed */
     const char *deepspeed;
     Strings report_to;
-    const char *system, *loss_scale, *columns; /* as they were typed */
+    const char *system, *loss_scale, *columns, *agent_template; /* as they were typed */
     bool disable_ignore_empty_think, strict;
     bool grad_checkpoint, gradient_checkpointing;
+    bool packs_follow_max_length;
     bool from_swift; /* the model was named by --model, so ms-swift's defaults apply */
     bool help;       /* --help was among the words; nothing else was read */
     json_t *given;   /* the flags as the user set them, by native name */
@@ -120,12 +137,35 @@ typedef struct Options {
     int n_owned;
 } Options;
 
+static inline bool has_reference(const Options *o) {
+    return o->data.pairs && (o->rlhf_type == RLHF_DPO || o->rlhf_type == RLHF_MPO);
+}
+
+/* What is reported of preference pairs. */
+typedef enum {
+    REWARD_CHOSEN,
+    REWARD_REJECTED,
+    REWARD_MARGIN,
+    REWARD_ACCURACY,
+    LOG_P_CHOSEN,
+    LOG_P_REJECTED,
+    NLL_LOSS,
+    PAIR_METRICS
+} PairMetric;
+
+extern const char *const PAIR_METRIC_NAMES[PAIR_METRICS]; /* trl's */
+
+/* A run has the first so many: none if it is supervised, and the last only if that is part of its loss. */
+int pair_metrics_in(const Options *options);
+
 /* Parses the words after the command. On failure, the fields that start the watchdog are still usable. */
 bool options_parse(Options *options, const char *command, int argc, char **argv, Error *err);
 /* The same from an object of flags, such as options_json() gives. */
 bool options_from_json(Options *options, const char *command, const json_t *flags, Error *err);
 /* Settles and checks what depends on the number of ranks. */
 bool options_for_ranks(Options *options, int ranks, Error *err);
+/* The ranks that have packs of their own. A sequence-parallel group counts as one. */
+static inline int options_data_ranks(const Options *o, int ranks) { return ranks / (int)o->sequence_parallel_size; }
 /* Of one rank in one step. A micro-batch is one pack or, when packing, a pack for each of the batch. */
 int64_t options_packs_per_step(const Options *options);
 /* Makes the choice of a template final, and fails if the tokenizer lacks its tokens. */

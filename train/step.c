@@ -6,8 +6,10 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/hash.h"
 #include "base/progress.h"
 #include "base/random.h"
+#include "dist/agree.h"
 #include "dist/watchdog/fault.h"
 #include "dist/watchdog/watchdog.h"
 #include "kernels/profile.h"
@@ -19,15 +21,12 @@ typedef struct {
     Job *job;
     Feed feed;
     bool training;
+    bool has_draws; /* of drop path and dropout, by this key */
     uint64_t key;
+    bool has_packs; /* the plan before has taken them */
+    uint64_t packs_hash;
     Vote *votes; /* by rank */
 } Step;
-
-static bool has_label(const Pack *pack) {
-    for (int64_t row = 1; row < pack->rows; row++)
-        if (pack->labels[row] != NO_LABEL) return true;
-    return false;
-}
 
 static const Pack *next_pack(const Step *step, int number) {
     static const Pack empty;
@@ -36,21 +35,29 @@ static const Pack *next_pack(const Step *step, int number) {
     return loader_next(step->feed.loader, &step->job->corpus.just_failed);
 }
 
-static void take_pack(const Step *step, int number) {
+/* Of all that decides where a row lies and which rows it sees. */
+static uint64_t hash_pack(uint64_t hash, const Pack *pack) {
+    for (int i = 0; i < pack->n_samples; i++) hash = hash_number(hash, pack->samples[i].id);
+    if (pack->grids) hash = hash_bytes(hash, pack->grids, pack->tiles * sizeof *pack->grids);
+    return hash_bytes(hash, pack->tokens, pack->rows * sizeof *pack->tokens);
+}
+
+static void take_pack(Step *step, int number) {
     Model *model = step->job->memory.model;
     double started = clock_seconds();
     const Pack *pack = next_pack(step, number);
     if (step->job->options->profile) profile_add("waiting for data", clock_seconds() - started);
-    model_take_pack(model, number, pack, step->training, step->key);
-    if (step->training && has_label(pack) && fault_take_nan()) model_spoil_pack(model, number);
+    model_take_pack(model, number, pack, step->has_draws, step->key);
+    step->packs_hash = hash_pack(step->packs_hash, pack);
+    if (step->has_draws && model_has_labels(model, number) && fault_take_nan()) model_spoil_pack(model, number);
 }
 
 /* The executor calls this for each stage and pack, once the stage's weights are gathered. */
 static void run_stage(void *context, const Op *op, const void *const *weights, float *const *gradients) {
-    const Step *step = context;
+    Step *step = context;
     Model *model = step->job->memory.model;
     int stage = op->subject;
-    if (model_outline(model, step->training)->stages[stage].takes_pack) take_pack(step, op->pack);
+    if (model_outline(model, step->training)->stages[stage].takes_pack && !step->has_packs) take_pack(step, op->pack);
     model_run(model, step->training, stage, op->pack, weights, gradients);
 
     const char *culprit = model_first_nonfinite(model);
@@ -69,6 +76,8 @@ static void cast_vote(void *context) {
     if (step->feed.interrupted && step->feed.interrupted()) vote->interrupts = 1;
     for (int pack = 0; pack < job->settings.plan.packs_per_step; pack++) {
         PackResult result = model_result(job->memory.model, pack);
+        if (!result.finite) vote->nonfinite_packs++;
+        if (!speaks_for_group(job)) continue;
         vote->loss += result.loss;
         vote->balance_loss += result.aux_loss;
         vote->weight += result.weight;
@@ -77,28 +86,32 @@ static void cast_vote(void *context) {
         vote->expert_load += result.expert_load;
         vote->flops += result.flops;
         if (result.rows > 0) vote->packs++;
-        if (!result.finite) vote->nonfinite_packs++;
     }
     const Parameters *parameters = &job->files.parameters;
     for (int b = 0; step->training && b < parameters->n_buffers; b++)
         if (parameters->buffers[b].trained) vote->gradient_squares += job->memory.engine->squares[b];
 }
 
-static Vote sum_votes(const Vote *votes, int ranks) {
-    union {
-        Vote vote;
-        double numbers[sizeof(Vote) / sizeof(double)];
-    } total = {0}, one;
-    for (int rank = 0; rank < ranks; rank++) {
-        one.vote = votes[rank];
-        for (int i = 0; i < COUNT_OF(total.numbers); i++) total.numbers[i] += one.numbers[i];
-    }
-    return total.vote;
+void add_in_rank_order(void *total, const void *of_ranks, size_t bytes, int ranks) {
+    size_t count = bytes / sizeof(double);
+    double *sums = memset(total, 0, bytes);
+    for (size_t i = 0; i < count * ranks; i++) sums[i % count] += ((const double *)of_ranks)[i];
+}
+
+static bool packs_differ_in_a_group(const Job *job, uint64_t packs_hash) {
+    int size = job->settings.model.sp_size;
+    if (size == 1) return false;
+    uint64_t *hashes = NEW(uint64_t, job->world.ranks);
+    share(job->world, "packs", &packs_hash, hashes, sizeof packs_hash);
+    bool differ = false;
+    for (int rank = 0; rank < job->world.ranks; rank++) differ |= hashes[rank] != hashes[rank - rank % size];
+    free(hashes);
+    return differ;
 }
 
 static Vote run_plan(const Plan *plan, Step step) {
     Job *job = step.job;
-    job->corpus.just_failed.size = 0;
+    if (!step.has_packs) job->corpus.just_failed.size = 0;
     step.votes = NEW(Vote, job->world.ranks);
     execute(plan, &(Run){.world = job->world,
                          .engine = job->memory.engine,
@@ -108,16 +121,43 @@ static Vote run_plan(const Plan *plan, Step step) {
                          .context = &step,
                          .stage = run_stage,
                          .drained = cast_vote});
-    Vote total = sum_votes(step.votes, job->world.ranks);
+    Vote total;
+    add_in_rank_order(&total, step.votes, sizeof total, job->world.ranks);
     free(step.votes);
+    if (!step.has_packs) job->corpus.packs_differed = packs_differ_in_a_group(job, step.packs_hash);
     return total;
 }
 
 Vote forward_backward(Job *job, Feed feed, uint64_t key) {
-    return run_plan(&job->plans.step, (Step){.job = job, .feed = feed, .training = true, .key = key});
+    return run_plan(&job->plans.step,
+                    (Step){.job = job, .feed = feed, .training = true, .has_draws = true, .key = key});
 }
 
 Vote forward_only(Job *job, Feed feed) { return run_plan(&job->plans.evaluation, (Step){.job = job, .feed = feed}); }
+
+static PairSums sum_pairs(const Job *job) {
+    PairSums mine = {0};
+    pairs_add_results(job, &mine);
+    return pairs_sum_over_ranks(job->world, mine);
+}
+
+/* The term bco_pair measures rewards from a running mean that includes this step's. So under it the whole step is
+ * scored before any of it runs backward. */
+static Vote forward_backward_on_pairs(Job *job, Feed feed, uint64_t key, RunningMean *rewards) {
+    Step step = {.job = job, .feed = feed, .has_draws = true, .key = key};
+    if (job->settings.model.scores_first) {
+        apply_update(job); /* an offloaded optimiser still owes the last one */
+        run_plan(&job->plans.evaluation, step);
+        step.has_packs = true;
+        PairSums sums = sum_pairs(job);
+        double mean = (sums.rewards[CHOSEN] + sums.rewards[REJECTED]) / (PAIR * sums.pairs);
+        /* Otherwise the step will be skipped, and only the pair that is at fault should be blamed. */
+        if (isfinite(mean)) *rewards = (RunningMean){rewards->sum + mean, rewards->count + 1};
+    }
+    pairs_begin_batch(job, &job->corpus.train, (Range){job->position.steps - 1, job->position.steps}, *rewards);
+    step.training = true;
+    return run_plan(&job->plans.step, step);
+}
 
 /* The update */
 
@@ -163,7 +203,9 @@ Vote train_step(Job *job, Feed feed, StepReport *report) {
     int64_t step = position->steps;
     watchdog_phase("training", step);
 
-    Vote total = forward_backward(job, feed, random_key(random_key(o->data.seed, DRAW_MODEL), step));
+    uint64_t key = random_key(random_key(o->data.seed, DRAW_MODEL), step);
+    RunningMean rewards = position->rewards;
+    Vote total = o->data.pairs ? forward_backward_on_pairs(job, feed, key, &rewards) : forward_backward(job, feed, key);
 
     *report = (StepReport){
         .step = step,
@@ -177,13 +219,16 @@ Vote train_step(Job *job, Feed feed, StepReport *report) {
         .expert_load = total.expert_load / fmax(total.packs, 1),
         .memory_bytes = memory_bytes(&job->memory, &job->settings),
     };
-    report->skipped = total.nonfinite_packs > 0 || !isfinite(report->loss + report->grad_norm);
+    if (o->data.pairs) report->pairs = pairs_metrics(o, sum_pairs(job));
+    report->skipped =
+        job->corpus.packs_differed || total.nonfinite_packs > 0 || !isfinite(report->loss + report->grad_norm);
     if (report->skipped) {
         position->nonfinite++;
         engine_decide(job->memory.engine, NULL); /* the gradient is discarded */
     } else {
         position->nonfinite = 0;
         position->updates++;
+        position->rewards = rewards;
         AdamWArgs update[PARAM_GROUPS] = {0};
         for (Part part = 0; part < PARTS; part++) update[part] = adamw_args(job, part, report->grad_norm, total.weight);
         engine_decide(job->memory.engine, update);

@@ -15,6 +15,7 @@
 #include "train/output/output.h"
 #include "train/output/save.h"
 #include "train/output/trace.h"
+#include "train/reference.h"
 
 typedef struct {
     Job job;
@@ -52,11 +53,14 @@ static bool start(Trainer *t, Options *o, World world, Error *err) {
     char *resumed_from = NULL;
     bool ok = job_open(job, o, world, true, err) && output_claim(&t->output, err) && job_open_data(job, err) &&
               checkpoint_resume(job, &t->output.folder.candidates, &resumed_from, err) &&
-              job_prepare(job, job->corpus.capacity, err) &&
+              reference_check(job, job->total_steps, err) && job_prepare(job, job->corpus.capacity, err) &&
               output_begin(&t->output, resumed_from, interval(job, o->save_strategy, o->save_steps), err);
     free(resumed_from);
     if (!ok) return false;
-    job_load(job);
+    interrupts_set_clock(o->save_minutes); /* scoring a reference is work that the first such save keeps */
+    ok = reference_score_and_load(job, job->total_steps, err);
+    if (has_reference(o)) output_skipped_samples(&t->output);
+    if (!ok) return false;
     t->first_step = job->position.steps + 1;
     t->owes_evaluation = evaluation_is_due(job) && !output_has_evaluation(&t->output);
     return true;
@@ -222,10 +226,9 @@ static bool finish(Trainer *t, Error *err) {
     return !interrupts->failed;
 }
 
-static void report_profile(const Job *job, int64_t steps, double seconds) {
-    if (steps == 0) return;
+static void report_profile(const Job *job) {
     Error err;
-    if (job->world.rank == 0) profile_print(steps, seconds);
+    if (job->world.rank == 0) profile_print();
     if (!trace_write(job, &err)) interrupts_raise(&err);
 }
 
@@ -233,22 +236,23 @@ static bool train(Trainer *t, Error *err) {
     Job *job = &t->job;
     World world = job->world;
     int64_t done = job->position.steps;
-    Loader *loader =
-        loader_start(job->corpus.train.schedule, world.rank, world.ranks, done, max64(job->total_steps, done));
+    Loader *loader = corpus_start_loader(&job->corpus, &job->corpus.train, done, max64(job->total_steps, done));
     interrupts_catch_in_loop();
     save_and_evaluate(t); /* --eval_on_start, or what the last start left undone */
-    interrupts_set_clock(job->options->save_minutes);
-    profile_reset();
-    double started = clock_seconds();
+    if (!has_reference(job->options)) interrupts_set_clock(job->options->save_minutes);
     while (!steps_are_done(t) && !must_stop(&t->interrupts)) {
-        if (advance(t, loader, err))
+        double started = clock_seconds();
+        profile_begin_step();
+        bool advanced = advance(t, loader, err);
+        profile_end_step(clock_seconds() - started);
+        if (advanced)
             save_and_evaluate(t);
         else
             interrupts_fail(&t->interrupts, err);
     }
     loader_stop(loader);
 
-    if (job->options->profile) report_profile(job, job->position.steps - done, clock_seconds() - started);
+    if (job->options->profile && job->position.steps > done) report_profile(job);
     if (world.ranks > 1)
         report_say(t->output.report, "Each rank sent %ld bytes, not counting saves", job->memory.engine->sent_bytes);
     return finish(t, err);

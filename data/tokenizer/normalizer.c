@@ -7,6 +7,12 @@
 #include "base/number.h"
 #include "base/text.h"
 
+bool is_replacement(const json_t *step, const char *from, const char *to) {
+    return strcmp(json_member_string(step, "type", ""), "Replace") == 0 &&
+           strcmp(json_member_string(json_member(step, "pattern"), "String", ""), from) == 0 &&
+           strcmp(json_member_string(step, "content", ""), to) == 0;
+}
+
 bool normalizer_read(Normalizer *normalizer, const json_t *declared, Error *err) {
     if (!declared) return true;
     const char *type = json_member_string(declared, "type", "with no type");
@@ -16,9 +22,13 @@ bool normalizer_read(Normalizer *normalizer, const json_t *declared, Error *err)
             if (!normalizer_read(normalizer, json_array_get(steps, i), err)) return false;
         return true;
     }
-    if (strcmp(type, "NFC") != 0)
-        return fail(err, "the normalizer %s is not implemented; only NFC is", escaped(type).text);
-    normalizer->nfc = true;
+    if (strcmp(type, "NFC") == 0)
+        normalizer->nfc = true;
+    else if (is_replacement(declared, " ", SPACE_MARK))
+        normalizer->marks_spaces = true;
+    else
+        return fail(err, "the normalizer %s is not implemented; only NFC is, and a Replace of \" \" by \"%s\"",
+                    escaped(type).text, SPACE_MARK);
     return true;
 }
 
@@ -63,6 +73,7 @@ char *normalize(const Normalizer *normalizer, const char *text, int64_t *size) {
         int32_t parts[LONGEST_DECOMPOSITION];
         int64_t length = utf8proc_iterate((const uint8_t *)text + at, *size - at, &parts[0]), n = 1;
         if (length <= 0) parts[0] = REPLACEMENT_CHARACTER;
+        if (normalizer->marks_spaces && parts[0] == ' ') parts[0] = SPACE_MARK_POINT;
         if (normalizer->nfc) n = utf8proc_decompose_char(parts[0], parts, COUNT_OF(parts), UTF8PROC_DECOMPOSE, NULL);
         for (int64_t i = 0; i < n; i++) APPEND(points, count, parts[i]);
         at += max64(length, 1);

@@ -73,9 +73,11 @@ static bool add_split(PreTokenizer *pre, const char *pattern, Error *err) {
 static bool read_split(PreTokenizer *pre, const json_t *step, Error *err) {
     const char *pattern = json_member_string(json_member(step, "pattern"), "Regex", NULL);
     const char *behavior = json_member_string(step, "behavior", "absent");
+    const char *string = json_member_string(json_member(step, "pattern"), "String", "");
+    if (json_is_true(json_member(step, "invert"))) return fail(err, "a Split with \"invert\" is not implemented");
+    if (pre->spaces_are_gone && strcmp(string, " ") == 0) return true; /* Gemma's, which never matches */
     if (strcmp(behavior, "Isolated") != 0)
         return fail(err, "a Split whose behavior is %s is not implemented; only Isolated is", escaped(behavior).text);
-    if (json_is_true(json_member(step, "invert"))) return fail(err, "a Split with \"invert\" is not implemented");
     if (!pattern) return fail(err, "a Split by a String is not implemented; only one by a Regex is");
     return add_split(pre, pattern, err);
 }
@@ -109,8 +111,7 @@ static bool read_step(PreTokenizer *pre, const json_t *step, Error *err) {
 bool pretokenizer_read(PreTokenizer *pre, const json_t *declared, Error *err) {
     pre->unlimited = pcre2_match_context_create(NULL);
     pcre2_set_match_limit(pre->unlimited, UINT32_MAX);
-    if (declared && !read_step(pre, declared, err)) return false;
-    return pre->byte_level || fail(err, "the pre_tokenizer has no ByteLevel step; only byte-level BPE is implemented");
+    return !declared || read_step(pre, declared, err);
 }
 
 void pretokenizer_free(PreTokenizer *pre) {

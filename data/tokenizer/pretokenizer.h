@@ -13,12 +13,13 @@ enum { MAX_SPLITS = 8 };
 typedef struct {
     pcre2_code *splits[MAX_SPLITS];
     int n_splits;
-    bool byte_level; /* the last step, ByteLevel, has been read */
+    bool spaces_are_gone; /* the normalizer has replaced them; the caller sets this */
+    bool byte_level;      /* the last step, ByteLevel, has been read */
     pcre2_match_context *unlimited;
     uint64_t hash; /* of the patterns */
 } PreTokenizer;
 
-/* `pre` starts as {0}, and `declared` may be NULL. Free it also after a failure. */
+/* `pre` starts empty, and `declared` may be NULL. Free it also after a failure. */
 bool pretokenizer_read(PreTokenizer *pre, const json_t *declared, Error *err);
 void pretokenizer_free(PreTokenizer *pre);
 

@@ -30,16 +30,6 @@ static void split_and_merge(const Encoder *e, const char *text, int64_t size) {
     progress_tick();
 }
 
-/* The longest token with which the text starts, or NULL. */
-static const AddedToken *added_at(const AddedTokens *added, const char *text, int64_t size) {
-    if (!added->first_bytes[(uint8_t)text[0]]) return NULL;
-    for (int i = 0; i < added->count; i++) {
-        const AddedToken *token = &added->tokens[i];
-        if (token->size <= size && memcmp(token->text, text, token->size) == 0) return token;
-    }
-    return NULL;
-}
-
 static int64_t size_without_end_space(const char *text, int64_t size) {
     int64_t kept = 0;
     for (int64_t at = 0; at < size; at++) {
@@ -73,6 +63,10 @@ static void cut_added(const Encoder *e, const AddedTokens *added, const char *te
     if (start < size) next_stage(e, text + start, size - start);
 }
 
+static void cut_user_defined(const Encoder *e, const char *text, int64_t size) {
+    cut_added(e, &e->tokenizer->user_defined, text, size, split_and_merge);
+}
+
 static bool is_ascii(const char *text, int64_t size) {
     uint8_t bits = 0;
     for (int64_t i = 0; i < size; i++) bits |= (uint8_t)text[i];
@@ -80,8 +74,9 @@ static bool is_ascii(const char *text, int64_t size) {
 }
 
 static void normalize_and_encode(const Encoder *e, const char *text, int64_t size) {
-    char *normal = is_ascii(text, size) ? NULL : normalize(&e->tokenizer->normalizer, text, &size);
-    cut_added(e, &e->tokenizer->added_normalized, normal ? normal : text, size, split_and_merge);
+    const Normalizer *normalizer = &e->tokenizer->normalizer;
+    char *normal = !normalizer->marks_spaces && is_ascii(text, size) ? NULL : normalize(normalizer, text, &size);
+    cut_added(e, &e->tokenizer->added_normalized, normal ? normal : text, size, cut_user_defined);
     free(normal);
 }
 
@@ -99,5 +94,7 @@ int32_t tokenizer_added_id(const Tokenizer *t, const char *token) {
     if (!found || found->size != size) found = added_at(&t->added_normalized, token, size);
     return found && found->size == size ? found->id : -1;
 }
+
+const char *tokenizer_bos(const Tokenizer *t) { return t->bos.text; }
 
 uint64_t tokenizer_hash(const Tokenizer *t) { return t->hash; }

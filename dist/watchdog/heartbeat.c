@@ -2,13 +2,14 @@
 
 #include <math.h>
 #include <stddef.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/memory.h"
 #include "base/progress.h"
+#include "dist/launch/launcher.h"
 #include "dist/watchdog/roll_call.h"
 #include "dist/watchdog/state.h"
-#include "dist/wire.h"
 
 _Static_assert(sizeof(Status) <= MOST_POSTED_BYTES, "a status is one small message");
 
@@ -47,6 +48,11 @@ double heartbeat_period_seconds(void) {
     return fmin(fmax(0.25, watchdog.own.ranks / 1000.0), watchdog.own.timeout / 8);
 }
 
+static bool is_first_in_another_log(int reporter) {
+    Launch own = launched();
+    return own.place_in_log == 0 && (reporter < own.world.rank || reporter >= own.world.rank + own.ranks_in_log);
+}
+
 static void hear(const Status *status) {
     state_lock();
     if (status->rank == 0) {
@@ -55,6 +61,8 @@ static void hear(const Status *status) {
     }
     /* Every clock keeps up with the fastest. */
     watchdog.clock_offset = fmax(watchdog.clock_offset, status->clock - clock_seconds());
+    if (status->ending && !watchdog.own.ending && is_first_in_another_log(status->rank))
+        error_set(&watchdog.report, "%s", status->error);
     if (status->ending)
         watchdog.own.ending = true;
     else
@@ -63,7 +71,8 @@ static void hear(const Status *status) {
 }
 
 static void tell(const Status *status, int rank) {
-    if (rank != status->rank) wire_post(rank, status, (int)(offsetof(Status, error) + strlen(status->error) + 1));
+    if (rank != status->rank)
+        world_wire()->post(rank, status, (int)(offsetof(Status, error) + strlen(status->error) + 1));
 }
 
 /* `unanswered` counts, by index, the beats since that rank was last heard. */
@@ -73,8 +82,9 @@ static void beat(const Status *status, bool is_news, int *unanswered) {
 }
 
 /* The rank that reports tells every other, so that none of them does. */
-static void announce_the_end(const Status *status) {
+static void announce_the_end(Status *status) {
     if (!watchdog.reporting) return;
+    snprintf(status->error, sizeof status->error, "%.*s", (int)sizeof status->error - 1, watchdog.report.text);
     for (int rank = 0; rank < status->ranks; rank++) tell(status, rank);
 }
 
@@ -84,7 +94,7 @@ void *heartbeat_thread(void *unused) {
     double next_beat = 0;
     while (watchdog.membership == JOINED || watchdog.urgent) {
         Status status;
-        while (wire_poll(&status, sizeof status)) {
+        while (world_wire()->poll(&status, sizeof status)) {
             hear(&status);
             unanswered[heartbeat_index(status.rank)] = 0;
         }

@@ -10,5 +10,5 @@ void heartbeat_prepare(World world);
 /* Where a rank's status is in that table. */
 int heartbeat_index(int rank);
 double heartbeat_period_seconds(void);
-/* It calls MPI, and so may hang with it. It ends when this rank leaves the job. */
+/* It may call MPI, and so hang with it. It ends when this rank leaves the job. */
 void *heartbeat_thread(void *unused);

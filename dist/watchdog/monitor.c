@@ -3,16 +3,18 @@
 #include <math.h>
 #include <signal.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 #include "base/memory.h"
 #include "base/path.h"
 #include "base/progress.h"
+#include "dist/launch/launcher.h"
+#include "dist/launch/spawn.h"
 #include "dist/watchdog/heartbeat.h"
 #include "dist/watchdog/sign_in.h"
 #include "dist/watchdog/state.h"
 #include "dist/watchdog/verdict.h"
-#include "dist/wire.h"
 
 static void exit_at_once(__attribute__((unused)) int signal) { _exit(EXIT_JOB_FAILED); }
 
@@ -21,6 +23,7 @@ _Noreturn void end_job(const char *report, int ranks_heard) {
     alarm(2);
     flight_note_report(report, ranks_heard);
     state_lock();
+    error_set(&watchdog.report, "%s", report);
     watchdog.own.ending = true;
     watchdog.reporting = true;
     watchdog.urgent = true;
@@ -33,8 +36,9 @@ _Noreturn void end_job(const char *report, int ranks_heard) {
     flight_flush(0.5);
     if (watchdog.membership == JOINED && watchdog.own.ranks > 1) {
         sleep_seconds(2.5 * BEAT_SECONDS); /* for the others to hear, and to note it in their records */
-        wire_abort(EXIT_JOB_FAILED);
+        if (world_wire()->abort) world_wire()->abort(EXIT_JOB_FAILED);
     }
+    spawn_abort();
     _exit(EXIT_JOB_FAILED);
 }
 
@@ -81,6 +85,15 @@ static int age_statuses(double elapsed) {
     return ranks_heard;
 }
 
+static void write_nodes(Verdict verdict, const Status *seen, int count, Text *report) {
+    int *ranks = NEW(int, count), blamed = 0;
+    for (int i = 0; i < count; i++)
+        if (verdict_blames(verdict, &seen[i])) ranks[blamed++] = seen[i].rank;
+    Str nodes = name_nodes(ranks, blamed, launched().ranks_per_node);
+    if (nodes.text[0]) text_printf(report, "The fault is on %s.\n", nodes.text);
+    free(ranks);
+}
+
 /* `seen` is a copy of the table, since reading a silent rank's record may block. */
 static _Noreturn void report_verdict(Verdict verdict, Status *seen, int ranks_heard) {
     int count = watchdog.n_seen;
@@ -90,6 +103,7 @@ static _Noreturn void report_verdict(Verdict verdict, Status *seen, int ranks_he
         if (verdict.kind == FAILURE_SILENT && verdict_blames(verdict, &seen[i])) flight_refresh(&seen[i], run);
     Text report = {0};
     verdict_write(verdict, seen, count, &report);
+    write_nodes(verdict, seen, count, &report);
     end_job(report.data, ranks_heard);
 }
 
@@ -110,7 +124,7 @@ static void check_ranks(double elapsed, double *standing) {
     report_verdict(verdict, seen, ranks_heard);
 }
 
-/* While MPI starts or stops, when nobody can be asked */
+/* While the ranks join or leave, when nobody can be asked */
 
 /* The ranks' deadlines differ, so that the launcher ends the rest after one message. */
 static double deadline_alone(const Status *status) {
@@ -145,12 +159,20 @@ static void check_alone(const Status *status, Membership membership) {
     if (watchdog.absentees.text[0])
         text_printf(&report, "%s did not sign in at the output folder, and the rest are ", watchdog.absentees.text);
     state_unlock();
-    text_printf(&report, "stuck in MPI's own %s after %.0f s, as seen from host %s\n%s\n",
-                membership == JOINING ? "start-up" : "finalisation", status->idle, status->host,
-                membership == JOINING ? "Some rank was never started or cannot be reached. Check the launcher's hosts, "
-                                        "the firewall and MPI's choice of network interface."
+    text_printf(&report, "stuck in %s's own %s after %.0f s, as seen from host %s\n%s\n",
+                launched().by_mpi ? "MPI" : "lockstep", membership == JOINING ? "start-up" : "finalisation",
+                status->idle, status->host,
+                membership == JOINING ? "Some rank was never started or cannot be reached. Check the hosts' names, the "
+                                        "firewall and the choice of network interface."
                                       : "The job's own work was done.");
     end_job(report.data, 1);
+}
+
+static void repeat_report(void) {
+    state_lock();
+    Error report = watchdog.report;
+    state_unlock();
+    if (report.text[0] && !watchdog.reporting) dprintf(STDERR_FILENO, "lockstep: %s", report.text);
 }
 
 void *monitor_thread(void *unused) {
@@ -164,6 +186,7 @@ void *monitor_thread(void *unused) {
         Membership membership = watchdog.membership;
         state_unlock();
         Status status = status_now();
+        if (status.ending && since_the_end == 0) repeat_report();
         if (status.ending) since_the_end += elapsed;
         if (since_the_end > 1) _exit(EXIT_JOB_FAILED); /* the launcher has not done it */
         if (watchdog.terminated) continue;

@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "base/progress.h"
-#include "dist/launcher.h"
+#include "dist/launch/launcher.h"
 #include "dist/watchdog/state.h"
 
 static struct sigaction earlier_actions[NSIG];
@@ -15,6 +15,7 @@ static void linger(int terminate) {
     sleep(1);
     signal(terminate, SIG_DFL);
     raise(terminate);
+    _exit(128 + terminate); /* a container's first process survives its own signal */
 }
 
 static void note_crash(int signal, siginfo_t *info, __attribute__((unused)) void *context) {
@@ -28,5 +29,5 @@ void catch_fatal_signals(void) {
     static const int crashes[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT};
     struct sigaction action = {.sa_sigaction = note_crash, .sa_flags = SA_SIGINFO | SA_ONSTACK};
     for (int i = 0; i < COUNT_OF(crashes); i++) sigaction(crashes[i], &action, &earlier_actions[crashes[i]]);
-    if (world_launched().ranks > 1) signal(SIGTERM, linger);
+    if (launched().world.ranks > 1) signal(SIGTERM, linger);
 }

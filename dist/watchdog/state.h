@@ -8,7 +8,7 @@
 
 #define BEAT_SECONDS 0.1 /* between two looks of the monitor */
 
-/* How far this rank is in MPI's life. Heartbeats travel only while it is JOINED. */
+/* How far this rank is in joining the others and leaving them. Heartbeats travel only while it is JOINED. */
 typedef enum { UNWATCHED, JOINING, JOINED, LEAVING } Membership;
 
 typedef struct {
@@ -28,6 +28,7 @@ typedef struct {
     uint64_t last_progress;
     Path output;
     Str absentees; /* the ranks that did not sign in */
+    Error report;  /* this rank's, or one from another node that this node's log would lack */
 
     Status *seen; /* in rank order: a hub has every rank, and any other rank has the hubs and itself */
     int n_seen;

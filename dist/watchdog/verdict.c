@@ -89,16 +89,28 @@ static int end_of_range(const int *ranks, int count, int first) {
     return last - first >= 4 ? last : first;
 }
 
-Str name_ranks(const int *ranks, int count) {
+static Str name_numbered(const char *noun, const int *numbers, int count) {
     Str names = {""};
     for (int first = 0; first < count;) {
         if (strlen(names.text) > 180) return strf("%s and %d more", names.text, count - first);
-        int last = end_of_range(ranks, count, first);
+        int last = end_of_range(numbers, count, first);
         if (first > 0) names = strf("%s%s", names.text, last + 1 < count ? ", " : " and ");
-        names = strf("%srank %d", names.text, ranks[first]);
-        if (last > first) names = strf("%s to rank %d", names.text, ranks[last]);
+        names = strf("%s%s %d", names.text, noun, numbers[first]);
+        if (last > first) names = strf("%s to %s %d", names.text, noun, numbers[last]);
         first = last + 1;
     }
+    return names;
+}
+
+Str name_ranks(const int *ranks, int count) { return name_numbered("rank", ranks, count); }
+
+Str name_nodes(const int *ranks, int count, int ranks_per_node) {
+    int *nodes = NEW(int, count), n_nodes = 0;
+    for (int i = 0; i < count && ranks_per_node > 0; i++)
+        if (n_nodes == 0 || nodes[n_nodes - 1] != ranks[i] / ranks_per_node)
+            nodes[n_nodes++] = ranks[i] / ranks_per_node;
+    Str names = name_numbered("node", nodes, n_nodes);
+    free(nodes);
     return names;
 }
 

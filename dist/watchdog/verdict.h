@@ -33,3 +33,5 @@ void verdict_write(Verdict verdict, const Status *seen, int count, Text *report)
 Str describe_place(const Place *place);
 /* "rank 1, rank 4 to rank 7 and rank 9", from ascending numbers. */
 Str name_ranks(const int *ranks, int count);
+/* "node 1 and node 3", for those ranks. It is "" if `ranks_per_node` is 0. */
+Str name_nodes(const int *ranks, int count, int ranks_per_node);

@@ -8,7 +8,7 @@
 
 #include "base/memory.h"
 #include "base/progress.h"
-#include "dist/launcher.h"
+#include "dist/launch/launcher.h"
 #include "dist/watchdog/fault.h"
 #include "dist/watchdog/heartbeat.h"
 #include "dist/watchdog/monitor.h"
@@ -129,19 +129,17 @@ void watchdog_sign_in_at(const char *output_folder) {
     sign_in_folder = path_join("", output_folder ? output_folder : "");
 }
 
-static void take_first_status(World launched, double stall_seconds) {
+static void take_first_status(World world, double stall_seconds) {
     struct timeval now;
     gettimeofday(&now, NULL);
-    watchdog.own = (Status){.run = now.tv_sec * 1000000 + now.tv_usec,
-                            .timeout = stall_seconds,
-                            .rank = launched.rank,
-                            .ranks = launched.ranks};
+    watchdog.own = (Status){
+        .run = now.tv_sec * 1000000 + now.tv_usec, .timeout = stall_seconds, .rank = world.rank, .ranks = world.ranks};
     gethostname(watchdog.own.host, sizeof watchdog.own.host - 1);
     watchdog.clock_offset = -clock_seconds();
 }
 
 bool watchdog_start(World *world, double stall_seconds, const char *fault, Error *err) {
-    *world = world_launched();
+    *world = launched().world;
     take_first_status(*world, stall_seconds);
     bool ok = fault_arm(fault, *world, err);
     if (ok && fault) progress_intercept(at_sample_load);
@@ -150,17 +148,20 @@ bool watchdog_start(World *world, double stall_seconds, const char *fault, Error
 
     set_membership(JOINING);
     pthread_detach(start_thread(monitor_thread, NULL));
-    if (sign_in_folder.text[0] && world->ranks > 1) pthread_detach(start_thread(sign_in_thread, sign_in_folder.text));
-    if (!ok || !world_start(world, err)) {
+    if (sign_in_folder.text[0] && launched().by_mpi && world->ranks > 1)
+        pthread_detach(start_thread(sign_in_thread, sign_in_folder.text));
+    int status = ok ? world_start(world, stall_seconds, err) : EXIT_BAD_INPUT;
+    if (status != 0) {
         set_membership(UNWATCHED);
-        if (watchdog.own.rank > 0) sleep_seconds(2); /* rank 0 says it, and most launchers then end the rest */
+        launch_await_turn();
+        if (status == EXIT_JOB_FAILED) end_job(format_string("%s\n", err->text), 1);
         *world = (World){0, 1};
         return false;
     }
 
     catch_fatal_signals();
     heartbeat_prepare(*world);
-    if (world->ranks == 1) set_membership(JOINED); /* it has no MPI to be stuck in */
+    if (world->ranks == 1) set_membership(JOINED); /* it has nobody to wait for */
     watchdog_phase("starting", 0);                 /* before any heartbeat, so a fault here misses the roll call */
     if (world->ranks > 1) {
         set_membership(JOINED);
@@ -181,8 +182,10 @@ int watchdog_finish(int status) {
     status_now();
     flight_flush(watchdog.own.timeout / 2);
     set_membership(LEAVING);
-    if (watchdog.own.ranks > 1) pthread_join(heartbeat, NULL);
-    world_stop();
+    if (watchdog.own.ranks > 1) {
+        pthread_join(heartbeat, NULL);
+        world_wire()->stop();
+    }
     set_membership(UNWATCHED);
     return status;
 }

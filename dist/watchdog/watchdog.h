@@ -1,5 +1,5 @@
 /* Ends the whole job, with one report that names the rank at fault, when any rank dies, fails or stops advancing.
- * It is two threads on each rank, with a communicator of its own. */
+ * It is two threads on each rank, with a channel of its own. */
 #pragma once
 #include <stdint.h>
 
@@ -7,8 +7,9 @@
 
 /* Optional, before the start. If MPI's own start-up hangs, the ranks find out in this folder who is missing. */
 void watchdog_sign_in_at(const char *output_folder);
-/* Joins the other ranks under a deadline, takes the roll call, and starts watching. If a rank is absent it says which
- * and exits 3. `fault` is the --fault flag, or NULL. Fails if that flag is bad, or the launcher is unfit. */
+/* After launch(): joins the other ranks under a deadline, takes the roll call, and starts watching. If a rank is absent
+ * it says which and exits 3. `fault` is the --fault flag, or NULL. Fails if that flag is bad, or the ranks were started
+ * amiss. */
 bool watchdog_start(World *world, double stall_seconds, const char *fault, Error *err);
 /* Every rank calls this last, with the exit status that they have agreed on, and gets it back. */
 int watchdog_finish(int status);

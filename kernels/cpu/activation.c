@@ -2,8 +2,9 @@
 #include "base/random.h"
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/vector.h"
+#include "kernels/pair_loss.h"
 
-/* GELU(z) = z * cdf(z), for either of two distributions. */
+/* GELU(z) = z * cdf(z), for either of two distributions. SiLU is the same with the logistic one. */
 typedef struct {
     float cdf, slope; /* slope is the derivative of GELU */
 } Gelu;
@@ -26,7 +27,7 @@ static inline Gelu tanh_gelu(float z) {
     return (Gelu){cdf, fmaf(z, density, cdf)};
 }
 
-static void gelu_row(const void *arguments, int64_t row) {
+WIDE static void gelu_row(const void *arguments, int64_t row) {
     const GeluArgs *a = arguments;
     int64_t n = a->width;
     const float *x = load(a->type, a->x, row * n, n), *bias = load(a->type, a->bias, 0, n);
@@ -39,7 +40,7 @@ static void gelu_row(const void *arguments, int64_t row) {
     store(a->type, a->y, row * n, y, n);
 }
 
-static void gelu_backward_row(const void *arguments, int64_t row, float *d_bias) {
+WIDE static void gelu_backward_row(const void *arguments, int64_t row, float *d_bias) {
     const GeluArgs *a = arguments;
     int64_t n = a->width;
     const float *x = load(a->type, a->x, row * n, n), *bias = load(a->type, a->bias, 0, n);
@@ -56,37 +57,52 @@ static void gelu_backward_row(const void *arguments, int64_t row, float *d_bias)
 KERNEL(gelu, GeluArgs) { parallel_for(gelu_row, a, a->rows, a->width); }
 KERNEL(gelu_backward, GeluArgs) { parallel_sum(gelu_backward_row, a, a->rows, a->width, a->width, a->d_bias, NULL); }
 
-static inline float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
-
-static float weight_of_row(const Routes *routes, int64_t row) {
-    return routes ? routes->choices[pair_in_row(routes, row)].weight : 1;
+static inline Gelu silu(float z) {
+    float open = sigmoid(z);
+    return (Gelu){open, fmaf(z * open, 1 - open, open)};
 }
 
-static void swiglu_row(const void *arguments, int64_t row) {
+static float weight_of_row(const SwigluArgs *a, int64_t row) {
+    if (a->logits) return sigmoid(load_element(a->logits, row, a->type));
+    return a->routes ? a->routes->choices[pair_in_row(a->routes, row)].weight : 1;
+}
+
+WIDE static void swiglu_row(const void *arguments, int64_t row) {
     const SwigluArgs *a = arguments;
     int64_t n = a->width;
     const float *gate = load(a->type, a->gate_up, row * 2 * n, 2 * n), *up = gate + n;
-    float *y = stage(a->type, a->y, row * n, n), weight = weight_of_row(a->routes, row);
-    EACH(c, n) y[c] = weight * (gate[c] * sigmoid(gate[c]) * up[c]);
+    float *y = stage(a->type, a->y, row * n, n), weight = weight_of_row(a, row);
+    if (a->tanh_gelu) { // NOLINT(bugprone-branch-clone): it cannot see into OpenMP loops
+        EACH(c, n) y[c] = weight * (gate[c] * tanh_gelu(gate[c]).cdf * up[c]);
+    } else {
+        EACH(c, n) y[c] = weight * (gate[c] * silu(gate[c]).cdf * up[c]);
+    }
     store(a->type, a->y, row * n, y, n);
 }
 
-static void swiglu_backward_row(const void *arguments, int64_t row) {
+/* Element c of a row of n, in which d may be gate_up. Returns its term of the weight's gradient. */
+static inline float gate_gradient(float *d, const float *gate_up, int64_t c, int64_t n, Gelu at, float weight,
+                                  float d_y) {
+    float activated = gate_up[c] * at.cdf, up = gate_up[n + c];
+    d[c] = weight * d_y * up * at.slope;
+    d[n + c] = weight * d_y * activated;
+    return d_y * activated * up;
+}
+
+WIDE static void swiglu_backward_row(const void *arguments, int64_t row) {
     const SwigluArgs *a = arguments;
     int64_t n = a->width;
     const float *gate_up = load(a->type, a->gate_up, row * 2 * n, 2 * n), *d_y = load(a->type, a->d_y, row * n, n);
     float *d = stage(a->type, a->d_gate_up, row * 2 * n, 2 * n), *d_weight_terms = scratch(n);
-    float weight = weight_of_row(a->routes, row);
-    EACH(c, n) {
-        float gate = gate_up[c], up = gate_up[n + c];
-        float open = sigmoid(gate), silu = gate * open;
-        float d_product = weight * d_y[c];
-        d_weight_terms[c] = d_y[c] * silu * up;
-        d[c] = d_product * up * fmaf(silu, 1 - open, open);
-        d[n + c] = d_product * silu;
+    float weight = weight_of_row(a, row);
+    if (a->tanh_gelu) { // NOLINT(bugprone-branch-clone): it cannot see into OpenMP loops
+        EACH(c, n) d_weight_terms[c] = gate_gradient(d, gate_up, c, n, tanh_gelu(gate_up[c]), weight, d_y[c]);
+    } else {
+        EACH(c, n) d_weight_terms[c] = gate_gradient(d, gate_up, c, n, silu(gate_up[c]), weight, d_y[c]);
     }
     store(a->type, a->d_gate_up, row * 2 * n, d, 2 * n);
     if (a->routes && a->d_choices) a->d_choices[pair_in_row(a->routes, row)] = total(d_weight_terms, n);
+    if (a->logits) store_element(a->d_logits, row, a->type, total(d_weight_terms, n) * weight * (1 - weight));
 }
 
 KERNEL(swiglu, SwigluArgs) { parallel_for(swiglu_row, a, rows_in_use(a->routes, a->rows), 2 * a->width); }
@@ -94,7 +110,7 @@ KERNEL(swiglu_backward, SwigluArgs) {
     parallel_for(swiglu_backward_row, a, rows_in_use(a->routes, a->rows), 2 * a->width);
 }
 
-static void dropout_row(const void *arguments, int64_t row) {
+WIDE static void dropout_row(const void *arguments, int64_t row) {
     const DropoutArgs *a = arguments;
     int64_t n = a->width;
     int64_t token = a->routes ? pair_in_row(a->routes, row) / a->routes->k : row;
@@ -119,7 +135,7 @@ static int64_t first_equal(const float *x, int64_t count, float value) {
     return 0;
 }
 
-static void cross_entropy_row(const void *arguments, int64_t row) {
+WIDE static void cross_entropy_row(const void *arguments, int64_t row) {
     const CrossEntropyArgs *a = arguments;
     int64_t n = a->vocabulary, at = row * stride_or(a->stride, n), label = a->labels[row];
     float *logits = load(a->type, a->logits, at, n);
@@ -137,3 +153,13 @@ static void cross_entropy_row(const void *arguments, int64_t row) {
 }
 
 KERNEL(cross_entropy, CrossEntropyArgs) { parallel_for(cross_entropy_row, a, a->rows, a->vocabulary); }
+
+KERNEL(pair_weights, PairWeightsArgs) {
+    for (int64_t pair = 0; pair < a->pairs; pair++) {
+        PairOutcome outcome = pair_loss(&a->loss, pair_score(a, pair));
+        const int32_t *first = a->first_label + PAIR * pair;
+        for (int i = 0; i < PAIR; i++)
+            for (int32_t label = first[i]; label < first[i + 1]; label++)
+                a->weights[label] = (float)-outcome.d_log_p[i];
+    }
+}

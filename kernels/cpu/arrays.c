@@ -16,18 +16,23 @@ typedef struct {
     Type type;
     const void *in;
     const int32_t *rows;
+    const float *weights; /* indexed as `rows` is, or NULL */
     int64_t first_row, count, stride;
 } Terms;
 
-/* Elements column .. column + n - 1 of term i. They are widened into `room` unless they are fp32 already. */
+/* Elements column .. column + n - 1 of term i. They are put in `room` unless `in` has them as they are. */
 static const float *load_term(Terms t, int64_t i, int64_t column, int64_t n, float *room) {
     int64_t row = t.rows ? t.rows[t.first_row + i] : t.first_row + i;
     const void *term = element_at(t.in, row * t.stride + column, t.type);
-    return t.type == TYPE_F32 ? term : widen(room, term, n);
+    const float *values = t.type == TYPE_F32 ? term : widen(room, term, n);
+    if (!t.weights) return values;
+    float weight = t.weights[t.first_row + i];
+    EACH(c, n) room[c] = weight * values[c];
+    return room;
 }
 
 /* out[0 .. n) = (accumulate ? itself : 0) + each term's elements from `column` on, in order. */
-static void add_terms(Type type, void *out, bool accumulate, Terms t, int64_t column, int64_t n) {
+WIDE static void add_terms(Type type, void *out, bool accumulate, Terms t, int64_t column, int64_t n) {
     int64_t mark = scratch_mark();
     float *room = scratch(n), *spare = scratch(n);
     const float *sum = accumulate ? load(type, out, 0, n) : NULL;
@@ -50,7 +55,7 @@ static void sum_block(const void *arguments, int64_t block) {
 
 KERNEL(sum, SumArgs) { parallel_for(sum_block, a, ceil_div(a->count, BLOCK), BLOCK); }
 
-static void take_block(const void *arguments, int64_t task) {
+WIDE static void take_block(const void *arguments, int64_t task) {
     const TakePartsArgs *a = arguments;
     int64_t blocks = ceil_div(a->count, BLOCK), part = task / blocks, first = task % blocks * BLOCK;
     int64_t n = block_length(a->count, first);
@@ -65,17 +70,23 @@ KERNEL(take_parts, TakePartsArgs) { parallel_for(take_block, a, a->parts * ceil_
 static void move_row(const void *arguments, int64_t i) {
     const MoveRowsArgs *a = arguments;
     if (a->to && i > 0 && a->to[i] == a->to[i - 1]) return;
-    Terms terms = {.type = a->in_type, .in = a->in, .rows = a->from, .first_row = i, .count = 1, .stride = a->width};
+    Terms terms = {.type = a->in_type,
+                   .in = a->in,
+                   .rows = a->from,
+                   .weights = a->weights,
+                   .first_row = i,
+                   .count = 1,
+                   .stride = stride_or(a->in_stride, a->width)};
     while (a->to && i + terms.count < a->count && a->to[i + terms.count] == a->to[i]) terms.count++;
-    int64_t target = a->to ? a->to[i] : i;
+    int64_t target = (a->to ? a->to[i] : i) * stride_or(a->out_stride, a->width);
     for (int64_t c = 0; c < a->width; c += BLOCK)
-        add_terms(a->out_type, element_at(a->out, target * a->width + c, a->out_type), a->accumulate, terms, c,
+        add_terms(a->out_type, element_at(a->out, target + c, a->out_type), a->accumulate, terms, c,
                   block_length(a->width, c));
 }
 
 KERNEL(move_rows, MoveRowsArgs) { parallel_for(move_row, a, a->count, a->width); }
 
-static void add_row(const void *arguments, int64_t row, float *sums) {
+WIDE static void add_row(const void *arguments, int64_t row, float *sums) {
     const ColumnSumsArgs *a = arguments;
     add_to(sums, load(a->type, a->x, row * a->stride, a->width), a->width);
 }
@@ -101,7 +112,7 @@ typedef struct {
     double *sums; /* (SQUARE_PARTS) */
 } Squares;
 
-static void square_part(const void *arguments, int64_t part) {
+WIDE static void square_part(const void *arguments, int64_t part) {
     const Squares *s = arguments;
     int64_t end = min64(s->a->count, (part + 1) * s->part_length), mark = scratch_mark();
     double lanes[2 * LANES] = {0}, sum = 0;
@@ -132,13 +143,14 @@ typedef struct {
 static void cut_patch(const void *arguments, int64_t index) {
     const Palette *palette = arguments;
     const PatchesArgs *a = palette->a;
-    int64_t p = a->patch, grid = a->size / p, n = 3 * p * p;
+    int64_t p = a->patch, grid = a->size / p, n = 3 * a->frames * p * p;
     int64_t top = index / grid / grid * a->size + index / grid % grid * p, left = index % grid * p;
     float *out = stage(a->type, a->out, index * n, n);
-    for (int channel = 0; channel < 3; channel++)
+    for (int64_t plane = 0; plane < 3 * a->frames; plane++)
         for (int64_t y = 0; y < p; y++) {
+            int64_t channel = plane / a->frames;
             const uint8_t *line = a->pixels + ((top + y) * a->size + left) * 3 + channel;
-            for (int64_t x = 0; x < p; x++) out[(channel * p + y) * p + x] = palette->values[channel][line[3 * x]];
+            for (int64_t x = 0; x < p; x++) out[(plane * p + y) * p + x] = palette->values[channel][line[3 * x]];
         }
     store(a->type, a->out, index * n, out, n);
 }
@@ -149,10 +161,10 @@ KERNEL(patches, PatchesArgs) {
     for (int c = 0; c < 3; c++)
         for (int byte = 0; byte < 256; byte++) palette.values[c][byte] = ((float)byte / 255 - a->mean[c]) / a->std[c];
     int64_t grid = a->size / a->patch;
-    parallel_for(cut_patch, &palette, a->tiles * grid * grid, 3 * a->patch * a->patch);
+    parallel_for(cut_patch, &palette, a->tiles * grid * grid, 3 * a->frames * a->patch * a->patch);
 }
 
-static void adamw_block(const void *arguments, int64_t block) {
+WIDE static void adamw_block(const void *arguments, int64_t block) {
     const AdamWArgs *a = arguments;
     int64_t first = block * BLOCK, n = block_length(a->count, first);
     float *master = a->master + first, *m = a->m + first, *v = a->v + first, *gradient = a->gradient + first;

@@ -11,6 +11,14 @@ KERNELS(DECLARE_KERNEL)
 /* The CPU has no use for a kernel's stream. */
 #define KERNEL(name, Arguments) void cpu_##name(const Arguments *a, __attribute__((unused)) Stream *stream)
 
+/* Compiles a function, with all that it calls in its file, for AVX-512 too, and the loader picks. That changes no bit:
+ * see vector.h. Other compilers cannot pick by this level. */
+#if defined __x86_64__ && __GNUC__ >= 12
+#define WIDE __attribute__((target_clones("arch=x86-64-v4", "default"), flatten))
+#else
+#define WIDE
+#endif
+
 /* Threads */
 
 enum { BLOCK = 4096 }; /* elements of a flat array that make one task */
@@ -78,6 +86,8 @@ static inline float *row_of(Matrix m, int64_t row) { return (float *)m.data + ro
 enum { STRIP = 16 }; /* a matrix in scratch has room for a whole number of strips of so many columns */
 
 Matrix scratch_matrix(int64_t rows, int64_t columns);
+Matrix zero_matrix(int64_t rows, int64_t columns);
+Matrix copied_matrix(Matrix m); /* in scratch, padded with zeros */
 Matrix load_matrix(Matrix m);
 Matrix stage_matrix(Matrix m);
 void store_matrix(Matrix to, Matrix values);
@@ -87,8 +97,20 @@ typedef enum { A_B, A_BT, AT_B } Form; /* which factor is transposed */
 void blas_open(void);
 /* c = (accumulate ? c : 0) + scale * a b, in fp32 and on the calling thread. */
 void multiply(Matrix c, Form form, Matrix a, Matrix b, float scale, bool accumulate);
-/* The same for A_B and AT_B, without BLAS. It works on whole strips, so b and c must be in scratch. */
-void multiply_small(Matrix c, Form form, Matrix a, Matrix b, bool accumulate);
+/* The same with factors in bf16, if the processor has instructions for that and the build has oneDNN. */
+bool has_bf16_instructions(void);
+void multiply_bf16(Matrix c, Form form, Matrix a, Matrix b, float scale, bool accumulate);
+/* c += a b in fp32, for A_B and AT_B, without a library. It works on whole strips, so b and c must be in scratch. */
+void add_small_product(Matrix c, Form form, Matrix a, Matrix b);
+
+/* A small matrix of either type, laid out once for many products a bᵀ. */
+typedef struct {
+    Matrix matrix;
+    bool pairs; /* each element holds two of bf16, as their instructions want them */
+} Transpose;
+
+Transpose transpose_of(Matrix m);
+Matrix times_transpose(Matrix a, Transpose b, float scale); /* in scratch; a has the type that b had */
 
 /* Routes */
 

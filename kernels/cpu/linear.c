@@ -4,8 +4,8 @@
 #include "kernels/cpu/vector.h"
 
 enum {
-    F32_DEPTH = 4096, /* terms of a sum in one call to BLAS */
-    BF16_DEPTH = 384, /* fewer, so that the converted factors stay in cache */
+    DEPTH = 4096,        /* terms of a sum in one call to a library */
+    WIDENED_DEPTH = 384, /* fewer, so that the converted factors stay in cache */
 };
 
 typedef struct {
@@ -67,8 +67,8 @@ static int64_t count_tiles(Tiling *t) {
     return t->first_tile[t->groups];
 }
 
-/* BLAS repacks both factors for each tile, so large tiles are faster. Smaller ones are taken until there are enough to
- * share among threads. */
+/* A library repacks both factors for each tile, so large tiles are faster. Smaller ones are taken until there are
+ * enough to share among threads. */
 static int64_t choose_tiles(Tiling *t) {
     static const struct {
         int64_t rows, columns, enough;
@@ -99,13 +99,18 @@ static Product tile_of(const Tiling *t, int64_t index, int64_t *first_column) {
 }
 
 static void add_product(Matrix c, Form form, const Product *p, float scale, bool accumulate) {
-    int64_t depth = depth_of(p, form), step = even_part(depth, p->a.type == TYPE_F32 ? F32_DEPTH : BF16_DEPTH);
+    bool in_bf16 = p->a.type == TYPE_BF16 && has_bf16_instructions();
+    int64_t depth = depth_of(p, form),
+            step = even_part(depth, in_bf16 || p->a.type == TYPE_F32 ? DEPTH : WIDENED_DEPTH);
     int64_t mark = scratch_mark();
     for (int64_t first = 0; first < depth; first += step) {
         int64_t n = min64(step, depth - first);
         Matrix a = form == AT_B ? part_of(p->a, first, n, 0, c.rows) : part_of(p->a, 0, c.rows, first, n);
         Matrix b = form == A_BT ? part_of(p->b, 0, c.columns, first, n) : part_of(p->b, first, n, 0, c.columns);
-        multiply(c, form, load_matrix(a), load_matrix(b), scale, accumulate || first > 0);
+        if (in_bf16)
+            multiply_bf16(c, form, a, b, scale, accumulate || first > 0);
+        else
+            multiply(c, form, load_matrix(a), load_matrix(b), scale, accumulate || first > 0);
         scratch_release(mark);
         progress_tick();
     }

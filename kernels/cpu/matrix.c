@@ -5,12 +5,12 @@
 
 #include "kernels/cpu/cpu.h"
 
-float *widen(float *to, const uint16_t *from, int64_t count) {
+WIDE float *widen(float *to, const uint16_t *from, int64_t count) {
     for (int64_t i = 0; i < count; i++) to[i] = bf16_to_float(from[i]);
     return to;
 }
 
-void narrow(uint16_t *to, const float *from, int64_t count) {
+WIDE void narrow(uint16_t *to, const float *from, int64_t count) {
     for (int64_t i = 0; i < count; i++) to[i] = float_to_bf16(from[i]);
 }
 
@@ -20,16 +20,29 @@ Matrix scratch_matrix(int64_t rows, int64_t columns) {
         .type = TYPE_F32, .data = scratch(rows * stride), .rows = rows, .columns = columns, .stride = stride};
 }
 
-Matrix stage_matrix(Matrix m) { return m.type == TYPE_F32 ? m : scratch_matrix(m.rows, m.columns); }
-
-Matrix load_matrix(Matrix m) {
-    Matrix values = stage_matrix(m);
-    if (m.type != TYPE_F32)
-        for (int64_t r = 0; r < m.rows; r++)
-            widen(row_of(values, r), (const uint16_t *)m.data + r * m.stride, m.columns);
-    return values;
+Matrix zero_matrix(int64_t rows, int64_t columns) {
+    Matrix m = scratch_matrix(rows, columns);
+    memset(row_of(m, 0), 0, rows * m.stride * sizeof(float));
+    return m;
 }
 
+WIDE Matrix copied_matrix(Matrix m) {
+    Matrix copy = scratch_matrix(m.rows, m.columns);
+    for (int64_t r = 0; r < m.rows; r++) {
+        float *row = row_of(copy, r);
+        const void *from = element_at(m.data, r * m.stride, m.type);
+        if (m.type == TYPE_F32)
+            memcpy(row, from, m.columns * sizeof *row);
+        else
+            widen(row, from, m.columns);
+        for (int64_t c = m.columns; c < copy.stride; c++) row[c] = 0;
+    }
+    return copy;
+}
+
+Matrix stage_matrix(Matrix m) { return m.type == TYPE_F32 ? m : scratch_matrix(m.rows, m.columns); }
+
+Matrix load_matrix(Matrix m) { return m.type == TYPE_F32 ? m : copied_matrix(m); }
 void store_matrix(Matrix to, Matrix values) {
     for (int64_t r = 0; r < to.rows; r++) store(to.type, (void *)to.data, r * to.stride, row_of(values, r), to.columns);
 }
@@ -68,9 +81,7 @@ static void call_blas(Matrix c, Form form, Matrix a, Matrix b, float scale, bool
 }
 
 void multiply(Matrix c, Form form, Matrix a, Matrix b, float scale, bool accumulate) {
-    int build = openblas_get_parallel();
-    if (build == OPENBLAS_OPENMP) omp_set_num_threads(1); /* lasts until this parallel region ends */
-    if (build == OPENBLAS_SEQUENTIAL) {                   /* that build shares its buffers without a lock */
+    if (openblas_get_parallel() == OPENBLAS_SEQUENTIAL) { /* that build shares its buffers without a lock */
 #pragma omp critical(blas)
         call_blas(c, form, a, b, scale, accumulate);
         return;

@@ -1,5 +1,6 @@
 /* Deals tasks to threads, and gives each thread its scratch. */
 #include <assert.h>
+#include <omp.h>
 #include <pthread.h>
 #include <stdlib.h>
 
@@ -60,6 +61,7 @@ typedef struct {
 } Bands;
 
 static void run_band(const Bands *b, int64_t band) {
+    omp_set_num_threads(1); /* so a library that a task calls stays on its thread; lasts until the region ends */
     int64_t mark = scratch_mark();
     float *sums = b->task ? NULL : b->sums + band * b->sums_stride;
     if (sums) set_to(sums, 0, b->sums_stride);

@@ -1,42 +1,82 @@
-/* Products of blocks that are in cache already. BLAS would spend a quarter of its time on repacking them. */
-#include "kernels/cpu/cpu.h"
+/* Products of blocks that are in cache already. A library would spend a third of its time on repacking them. */
+#include "kernels/cpu/small_product.h"
 
 #ifdef __AVX2__
+#include <immintrin.h>
 #define VECTOR_BYTES 32
+/* Said outright, since gcc fuses only from -O2 on, and AVX-512 must give the same bits. */
+#define MULTIPLY_ADD(number, vector, sum) _mm256_fmadd_ps(_mm256_set1_ps(number), vector, sum)
 #else
 #define VECTOR_BYTES 16
+#define MULTIPLY_ADD(number, vector, sum) ((number) * (vector) + (sum))
 #endif
 typedef float Vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(float)), may_alias));
 
-/* The sums fill three quarters of the registers, with AVX2 and with NEON. */
-enum { HEIGHT = 6, VECTORS = STRIP * sizeof(float) / VECTOR_BYTES };
+enum { VECTORS = STRIP * sizeof(float) / VECTOR_BYTES };
 
-// NOLINTNEXTLINE(bugprone-macro-parentheses): i is declared here
-#define UNROLLED(i, count) _Pragma("GCC unroll 8") for (int i = 0; i < (count); i++)
-
-/* One strip of up to HEIGHT rows. Element k of row r of the left factor is left[r][k * step]. */
-static inline void multiply_strip(Matrix c, const float *const *left, int64_t step, Matrix b, bool accumulate) {
-    Vector sums[HEIGHT][VECTORS];
-    UNROLLED(r, HEIGHT) UNROLLED(v, VECTORS) sums[r][v] = (Vector){0};
-    for (int64_t k = 0; k < b.rows; k++) {
-        const Vector *right = (const Vector *)row_of(b, k);
-        UNROLLED(r, HEIGHT) UNROLLED(v, VECTORS) sums[r][v] += left[r][k * step] * right[v];
+static inline void multiply_strip(const Panel *p, int64_t column) {
+    Vector sums[PANEL_ROWS][VECTORS];
+    UNROLLED(r, PANEL_ROWS) UNROLLED(v, VECTORS) sums[r][v] = (Vector){0};
+    for (int64_t k = 0; k < p->b.rows; k++) {
+        const Vector *right = (const Vector *)(row_of(p->b, k) + column);
+        UNROLLED(r, PANEL_ROWS) {
+            UNROLLED(v, VECTORS) sums[r][v] = MULTIPLY_ADD(p->left[r][k * p->step], right[v], sums[r][v]);
+        }
     }
-    UNROLLED(r, HEIGHT) {
-        if (r >= c.rows) break;
-        Vector *out = (Vector *)row_of(c, r);
-        if (accumulate) UNROLLED(v, VECTORS) sums[r][v] += out[v];
-        UNROLLED(v, VECTORS) out[v] = sums[r][v];
+    UNROLLED(r, PANEL_ROWS) {
+        if (r >= p->c.rows) break;
+        Vector *out = (Vector *)(row_of(p->c, r) + column);
+        if (p->accumulate) UNROLLED(v, VECTORS) sums[r][v] += out[v];
+        UNROLLED(v, VECTORS) out[v] = p->scale * sums[r][v];
     }
 }
 
-void multiply_small(Matrix c, Form form, Matrix a, Matrix b, bool accumulate) {
-    for (int64_t row = 0; row < c.rows; row += HEIGHT) {
-        int64_t rows = min64(HEIGHT, c.rows - row);
-        const float *left[HEIGHT]; /* past the end, the last row again */
-        UNROLLED(r, HEIGHT) left[r] = row_of(a, 0) + (row + min64(r, rows - 1)) * (form == AT_B ? 1 : a.stride);
-        for (int64_t column = 0; column < c.columns; column += STRIP)
-            multiply_strip(part_of(c, row, rows, column, STRIP), left, form == AT_B ? a.stride : 1,
-                           part_of(b, 0, b.rows, column, STRIP), accumulate);
+void multiply_panel(const Panel *p) {
+    for (int64_t column = 0; column < p->c.columns; column += STRIP) multiply_strip(p, column);
+}
+
+static void multiply_panels(Matrix c, Form form, Matrix a, Panel *p) {
+    void (*multiply_one)(const Panel *) = multiply_panel;
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx512f")) multiply_one = multiply_panel_avx512;
+#endif
+    p->step = form == AT_B ? a.stride : 1;
+    for (int64_t row = 0; row < c.rows; row += PANEL_ROWS) {
+        p->c = part_of(c, row, min64(PANEL_ROWS, c.rows - row), 0, c.columns);
+        UNROLLED(r, PANEL_ROWS)
+        p->left[r] = row_of(a, 0) + (row + min64(r, p->c.rows - 1)) * (form == AT_B ? 1 : a.stride);
+        multiply_one(p);
     }
+}
+
+void add_small_product(Matrix c, Form form, Matrix a, Matrix b) {
+    multiply_panels(c, form, a, &(Panel){.b = b, .scale = 1, .accumulate = true});
+}
+
+/* In scratch, with neighbours in a row as one element. An odd row ends with a zero. */
+static Matrix paired(Matrix m) {
+    Matrix pairs = scratch_matrix(m.rows, ceil_div(m.columns, 2));
+    for (int64_t r = 0; r < m.rows; r++) {
+        row_of(pairs, r)[pairs.columns - 1] = 0;
+        memcpy(row_of(pairs, r), element_at(m.data, r * m.stride, TYPE_BF16), m.columns * sizeof(uint16_t));
+    }
+    return pairs;
+}
+
+Transpose transpose_of(Matrix m) {
+    bool pairs = m.type == TYPE_BF16 && has_bf16_instructions();
+    m = pairs ? paired(m) : load_matrix(m);
+    Matrix t = zero_matrix(m.columns, m.rows);
+    for (int64_t r = 0; r < t.rows; r++)
+        for (int64_t c = 0; c < t.columns; c++) memcpy(row_of(t, r) + c, row_of(m, c) + r, sizeof(float));
+    return (Transpose){t, pairs};
+}
+
+Matrix times_transpose(Matrix a, Transpose b, float scale) {
+    Matrix c = scratch_matrix(a.rows, b.matrix.columns);
+    int64_t mark = scratch_mark();
+    multiply_panels(c, A_B, b.pairs ? paired(a) : load_matrix(a),
+                    &(Panel){.b = b.matrix, .scale = scale, .pairs = b.pairs});
+    scratch_release(mark);
+    return c;
 }

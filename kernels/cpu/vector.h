@@ -28,6 +28,8 @@ static inline float exponential(float x) {
     return p * power.value;
 }
 
+static inline float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
+
 /* (1 + erf(x / √2)) / 2, given bell = exp(-x² / 2). The polynomial is a minimax fit of tail / bell, within 7e-8 of it
  * relatively, so the far left tail keeps its digits too. */
 static inline float normal_cdf(float x, float bell) {
@@ -65,6 +67,9 @@ REDUCTION(dot, (const float *x, const float *y, int64_t count), 0, fmaf(x[i], y[
 REDUCTION(largest, (const float *x, int64_t count), -INFINITY, larger(x[i], so_far), larger) /* passes over a NaN */
 
 static inline void add_to(float *sum, const float *x, int64_t count) { EACH(i, count) sum[i] += x[i]; }
+static inline void add_products(float *sum, const float *x, const float *y, int64_t count) {
+    EACH(i, count) sum[i] = fmaf(x[i], y[i], sum[i]);
+}
 static inline void scale_by(float *x, float factor, int64_t count) { EACH(i, count) x[i] *= factor; }
 static inline void set_to(float *x, float value, int64_t count) { EACH(i, count) x[i] = value; }
 

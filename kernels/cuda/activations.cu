@@ -6,10 +6,7 @@
 
 namespace gpu {
 
-static __device__ float exponential(float x) { return power_of_2(x * LOG2_E); }
-static __device__ float sigmoid(float x) { return __fdividef(1, 1 + exponential(-x)); }
-
-/* GELU(z) = z * cdf(z), for either of two distributions. */
+/* GELU(z) = z * cdf(z), for either of two distributions. SiLU is the same with the logistic one. */
 struct Distribution {
     float cdf, density;
 };
@@ -67,7 +64,14 @@ void gelu_backward(const GeluArgs *a, Stream *stream) {
     launch_down_columns("gelu_backward", TYPED(gelu_backward_kernel, a->type), *a, a->d_bias, stream);
 }
 
-static __device__ float weight_of(const Routes &routes, int64_t row) {
+static __device__ Distribution distribution_of(const SwigluArgs &a, float z) {
+    if (a.tanh_gelu) return tanh_approximation(z);
+    float open = sigmoid(z);
+    return {open, open * (1 - open)};
+}
+
+template <typename T> __device__ float weight_of(const SwigluArgs &a, const Routes &routes, int64_t row) {
+    if (a.logits) return sigmoid(load_one<T>(a.logits, row));
     return routes.offsets ? routes.choices[pair_in(routes, row)].weight : 1;
 }
 
@@ -76,9 +80,9 @@ template <typename T> __global__ void swiglu_kernel(SwigluArgs a, Routes routes)
     if (!at.count || !row_in_use(routes, at.row)) return;
     int64_t gate_at = at.row * 2 * a.width + at.column;
     const Pack<T> gate = load<T>(a.gate_up, gate_at, at.count), up = load<T>(a.gate_up, gate_at + a.width, at.count);
-    float weight = weight_of(routes, at.row);
+    float weight = weight_of<T>(a, routes, at.row);
     Floats y;
-    UNROLL for (int i = 0; i < PACK; i++) y[i] = weight * (gate[i] * sigmoid(gate[i]) * up[i]);
+    UNROLL for (int i = 0; i < PACK; i++) y[i] = weight * (gate[i] * distribution_of(a, gate[i]).cdf * up[i]);
     store<T>(a.y, at.index, at.count, y);
 }
 
@@ -91,24 +95,29 @@ template <typename T>
 __global__ void __launch_bounds__(MAX_ROW_THREADS) swiglu_backward_kernel(SwigluArgs a, Routes routes) {
     int64_t row = blockIdx.x, gate_at = row * 2 * a.width, up_at = gate_at + a.width;
     if (!row_in_use(routes, row)) return;
-    float weight = weight_of(routes, row), d_weight = 0;
+    float weight = weight_of<T>(a, routes, row), d_weight = 0;
     along_row(a.width, [&](int column, int count) {
         const Pack<T> gate = load<T>(a.gate_up, gate_at + column, count);
         const Pack<T> up = load<T>(a.gate_up, up_at + column, count);
         const Pack<T> d_y = load<T>(a.d_y, row * a.width + column, count);
         Floats d_gate, d_up;
         UNROLL for (int i = 0; i < PACK; i++) {
-            float open = sigmoid(gate[i]), silu = gate[i] * open;
-            d_weight += d_y[i] * silu * up[i];
-            d_gate[i] = weight * d_y[i] * up[i] * (open + silu * (1 - open));
-            d_up[i] = weight * d_y[i] * silu;
+            Distribution p = distribution_of(a, gate[i]);
+            float activated = gate[i] * p.cdf;
+            d_weight += d_y[i] * activated * up[i];
+            d_gate[i] = weight * d_y[i] * up[i] * (p.cdf + gate[i] * p.density);
+            d_up[i] = weight * d_y[i] * activated;
         }
         store<T>(a.d_gate_up, gate_at + column, count, d_gate);
         store<T>(a.d_gate_up, up_at + column, count, d_up);
     });
-    if (!routes.offsets || !a.d_choices) return;
+    if (!a.logits && !(routes.offsets && a.d_choices)) return;
     d_weight = over_block(d_weight);
-    if (threadIdx.x == 0) a.d_choices[pair_in(routes, row)] = d_weight;
+    if (threadIdx.x > 0) return;
+    if (a.logits)
+        store_one<T>(a.d_logits, row, d_weight * weight * (1 - weight));
+    else
+        a.d_choices[pair_in(routes, row)] = d_weight;
 }
 
 void swiglu_backward(const SwigluArgs *a, Stream *stream) {

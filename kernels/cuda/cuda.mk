@@ -2,9 +2,11 @@
 # Options: NVCC=path, NCCL_HOME=the folder with NCCL's include/ and lib/, CUDA_ARCHS="80 90" (the last also as PTX)
 NVCC ?= nvcc
 CUDA_ARCHS ?= 80 90
-CUDA_SOURCES = $(wildcard kernels/cuda/*.cu)
+CUDA_SOURCES = $(wildcard kernels/cuda/*.cu kernels/cuda/*/*.cu)
 CUDA_OBJECT = $(BUILD)/liblockstep-cuda.so
 NCCL_OBJECT = $(BUILD)/liblockstep-nccl.so
+NVIDIA ?= $(BUILD)/nvidia
+NVIDIA_FOLDERS = $(if $(wildcard $(NVIDIA)/fetched),$(abspath $(NVIDIA)/nvidia/cu13/lib $(NVIDIA)/nvidia/cudnn/lib))
 
 .PHONY: spills
 ifeq ($(CUDA),1)
@@ -21,8 +23,12 @@ NVCC_FLAGS = -std=c++17 -O3 -lineinfo -I. -Xcompiler -fPIC,-Wall -Xptxas -v \
              $(if $(filter 1,$(WERROR)),-Werror all-warnings -Xcompiler -Werror)
 CUDA_BASE_OBJECTS = $(patsubst %,$(BUILD)/objects/cuda/base/%.o,clock error memory progress_bar text)
 CUDA_KERNEL_OBJECTS = $(CUDA_SOURCES:%.cu=$(BUILD)/objects/cuda/%.o)
-LINK_SHARED = $(NVCC) -shared $(foreach folder,$(CUDA_FOLDERS),-L$(folder) -Xlinker -rpath=$(folder)) \
-              -Xlinker -soname=$(@F),--enable-new-dtags,--no-undefined,--gc-sections $(filter %.o,$^) -lm -ldl -o $@
+# The libraries of `make hopper` must win over older ones in LD_LIBRARY_PATH, which takes an RPATH and not a RUNPATH.
+DTAGS ?= $(if $(NVIDIA_FOLDERS),disable,enable)
+LIBRARY_PATHS = $(foreach folder,$(NVIDIA_FOLDERS) $(CUDA_FOLDERS),-L$(folder) -Xlinker -rpath=$(folder)) \
+                -Xlinker --$(DTAGS)-new-dtags
+LINK_SHARED = $(NVCC) -shared $(LIBRARY_PATHS) -Xlinker -soname=$(@F),--no-undefined,--gc-sections \
+              $(filter %.o,$^) -lm -ldl -o $@
 
 all: $(CUDA_OBJECT) $(if $(NCCL),$(NCCL_OBJECT))
 
@@ -41,7 +47,7 @@ $(BUILD)/objects/cuda/%.o: %.c $(SETTINGS)
 	@$(CC) $(filter-out -fopenmp $(SANITIZERS),$(ALL_CFLAGS)) $(CUDA_INCLUDES) -fPIC -ffunction-sections \
 	    $(if $(filter base/%,$<),-fvisibility=hidden) -MMD -MP -c $< -o $@
 
-$(CUDA_OBJECT): $(CUDA_KERNEL_OBJECTS) $(CUDA_BASE_OBJECTS)
+$(CUDA_OBJECT): $(CUDA_KERNEL_OBJECTS) $(CUDA_BASE_OBJECTS) $(wildcard $(NVIDIA)/fetched)
 	@echo "link $@"
 	@$(if $(NCCL),,echo "nccl.h was not found, so this build can use only one GPU. Install NCCL, or set NCCL_HOME." >&2)
 	@$(LINK_SHARED) -lcublasLt

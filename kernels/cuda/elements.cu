@@ -11,18 +11,23 @@ template <typename Out, typename In> __global__ void move_rows_kernel(MoveRowsAr
     int64_t i = at.row, to = a.to ? a.to[i] : i;
     if (a.to && i > 0 && a.to[i - 1] == to) return;
     Floats total = {};
-    if (a.accumulate) total += load<Out>(a.out, to * a.width + at.column, at.count);
+    if (a.accumulate) total += load<Out>(a.out, to * a.out_stride + at.column, at.count);
     do {
         int64_t from = a.from ? a.from[i] : i;
-        total += load<In>(a.in, from * a.width + at.column, at.count);
+        const Pack<In> row = load<In>(a.in, from * a.in_stride + at.column, at.count);
+        float weight = a.weights ? a.weights[i] : 1;
+        UNROLL for (int c = 0; c < PACK; c++) total[c] += weight * row[c];
         i++;
     } while (a.to && i < a.count && a.to[i] == to);
-    store<Out>(a.out, to * a.width + at.column, at.count, total);
+    store<Out>(a.out, to * a.out_stride + at.column, at.count, total);
 }
 
 void move_rows(const MoveRowsArgs *a, Stream *stream) {
+    MoveRowsArgs move = *a;
+    if (!move.out_stride) move.out_stride = a->width;
+    if (!move.in_stride) move.in_stride = a->width;
     launch("move_rows", TYPED_TWICE(move_rows_kernel, a->out_type, a->in_type), pack_each(a->count, a->width), stream,
-           *a);
+           move);
 }
 
 /* A thread takes a pixel. They go in the order of `pixels`, which may be across the bus in pinned memory. */
@@ -34,7 +39,10 @@ template <typename T> __global__ void patches_kernel(PatchesArgs a) {
     int64_t row = (tile * side + y / patch) * side + x / patch;
     UNROLL for (int channel = 0; channel < 3; channel++) {
         float value = (a.pixels[pixel * 3 + channel] / 255.0f - a.mean[channel]) / a.std[channel];
-        store_one<T>(a.out, ((row * 3 + channel) * patch + y % patch) * patch + x % patch, value);
+        for (int frame = 0; frame < a.frames; frame++) {
+            int64_t plane = (row * 3 + channel) * a.frames + frame;
+            store_one<T>(a.out, (plane * patch + y % patch) * patch + x % patch, value);
+        }
     }
 }
 

@@ -85,10 +85,6 @@ __global__ void __launch_bounds__(TILE_THREADS) grouped_weight_grad_kernel(Linea
         rows_of((const T *)a.x, a.x_stride, first, count, a.in).from(0, column), a.scale, true);
 }
 
-static Groups experts_of(const LinearArgs *a) {
-    return {a->routes->offsets, (int)a->routes->experts, (int)a->routes->first, (int)a->rows};
-}
-
 static void launch_product(const char *name, void (*kernel)(LinearArgs, Groups), dim3 blocks, LinearArgs a,
                            Stream *stream) {
     if (!a.x_stride) a.x_stride = a.in;

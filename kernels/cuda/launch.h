@@ -31,6 +31,11 @@ DECLARE_KERNEL(grouped_weight_grad, LinearArgs)
 
 /* Keeps the first failure, which the back end's poll reports. True on success. */
 bool check(cudaError_t status, const char *what);
+void keep_failure(const char *what, const char *cause);
+
+bool uses_fast(FastKind kind);
+/* A library would not run a fast kernel. That is a failure, except in the guard's trial. */
+void keep_refusal(const char *what, const char *cause);
 
 struct Grid {
     dim3 blocks;

@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(MAX_ROW_THREADS, 2) norm_kernel(NormArgs a, Re
         const Pack<T> bias = a.bias ? load<T>(a.bias, column, count) : Pack<T>{};
         const Pack<T> x = load<T>(a.x, start + column, count);
         Floats y;
-        UNROLL for (int i = 0; i < PACK; i++) y[i] = (x[i] - centre) * factor * weight[i] + bias[i];
+        UNROLL for (int i = 0; i < PACK; i++) y[i] = (x[i] - centre) * factor * (weight[i] + a.weight_offset) + bias[i];
         store<T>(a.y, start + column, count, y);
     });
 }
@@ -124,9 +124,10 @@ __device__ void norm_backward_row(const NormArgs &a, int64_t row, Floats *d_weig
         const Pack<T> d_y = load<T>(a.d_y, start + column, count), weight = load<T>(a.weight, column, count);
         Floats x = centred<T>(a, start + column, count, centre);
         UNROLL for (int i = 0; i < PACK; i++) {
+            float gain = weight[i] + a.weight_offset;
             sums[X_X] += x[i] * x[i];
-            sums[G_X] += weight[i] * d_y[i] * x[i];
-            sums[G] += weight[i] * d_y[i];
+            sums[G_X] += gain * d_y[i] * x[i];
+            sums[G] += gain * d_y[i];
         }
     });
     sums = over_block(sums);
@@ -136,7 +137,7 @@ __device__ void norm_backward_row(const NormArgs &a, int64_t row, Floats *d_weig
         const Pack<T> d_y = load<T>(a.d_y, start + column, count), weight = load<T>(a.weight, column, count);
         Floats x = centred<T>(a, start + column, count, centre), d_x, d_y_n;
         UNROLL for (int i = 0; i < PACK; i++) {
-            d_x[i] = factor * (weight[i] * d_y[i] - mean_g - x[i] * factor * mean_g_n);
+            d_x[i] = factor * ((weight[i] + a.weight_offset) * d_y[i] - mean_g - x[i] * factor * mean_g_n);
             d_y_n[i] = d_y[i] * x[i] * factor;
         }
         if (d_weight) d_weight[column / PACK] += d_y_n;

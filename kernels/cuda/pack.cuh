@@ -21,6 +21,9 @@ constexpr int THREADS = 256;      /* in a block, unless a kernel has a reason fo
 constexpr int MANY_BLOCKS = 1056; /* fills a large GPU. It is fixed, so that no sum's order depends on the device */
 constexpr float LOG2_E = 1.44269504088896341f;
 
+inline __device__ float exponential(float x) { return power_of_2(x * LOG2_E); }
+inline __device__ float sigmoid(float x) { return __fdividef(1, 1 + exponential(-x)); }
+
 /* bf16 stays packed until it is used, so that a thread can issue its next load without waiting for this one. */
 template <typename T, int N = PACK> struct Pack;
 

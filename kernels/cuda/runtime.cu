@@ -1,10 +1,14 @@
 /* Opens a GPU and fills the back end's table: memory, streams, events and failures. */
 #include "kernels/cuda/runtime.h"
 
+#include <linux/mempolicy.h>
 #include <nvtx3/nvToolsExt.h>
 #include <stdio.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "kernels/cuda/cublas.h"
+#include "kernels/cuda/cudnn/calls.h"
 
 static Backend table;
 static Error failure; /* the first, or empty: after a fault on the device every call fails, and says less */
@@ -20,17 +24,64 @@ bool gpu::check(cudaError_t status, const char *what) {
 
 using gpu::check;
 
+static bool is_hopper;
+static unsigned fast_kernels;
+static Error *refusal;
+static const void *(*load_cudnn)(Error *err);
+
+static int64_t fast_version(FastKind kind, Error *why) {
+    if (!is_hopper) return fail(why, "%s is not of the Hopper architecture", table.name);
+    return kind == FAST_EXPERTS ? gpu::grouped_cublas_version(why) : gpu::open_cudnn(load_cudnn, why);
+}
+
+static void use_fast_kernels(unsigned set, Error *to_set) {
+    fast_kernels = set;
+    refusal = to_set;
+}
+
+bool gpu::uses_fast(FastKind kind) { return fast_kernels & 1u << kind; }
+
+void gpu::keep_refusal(const char *what, const char *cause) {
+    if (refusal)
+        error_set(refusal, "%s: %s", what, cause);
+    else
+        keep_failure(what, cause);
+}
+
 static int64_t free_bytes() {
     size_t available = 0, total = 0;
     check(cudaMemGetInfo(&available, &total), "asking for the free memory");
     return (int64_t)available;
 }
 
+static int numa_node; /* of the GPU; negative if the host has none */
+
+static int numa_node_of(const cudaDeviceProp &gpu) {
+    char path[96];
+    snprintf(path, sizeof path, "/sys/bus/pci/devices/%04x:%02x:%02x.0/numa_node", gpu.pciDomainID, gpu.pciBusID,
+             gpu.pciDeviceID);
+    FILE *file = fopen(path, "r");
+    int node = -1;
+    if (file && fscanf(file, "%d", &node) != 1) node = -1;
+    if (file) fclose(file);
+    return node;
+}
+
+/* On the GPU's own NUMA node, so that offloaded state does not cross between sockets. A policy of the user's stands. */
+static cudaError_t pin(void **block, size_t bytes) {
+    int policy = -1;
+    unsigned long nodes = numa_node >= 0 && numa_node < 63 ? 1ul << numa_node : 0;
+    if (nodes) syscall(SYS_get_mempolicy, &policy, nullptr, 0, nullptr, 0);
+    if (policy == MPOL_DEFAULT) syscall(SYS_set_mempolicy, MPOL_PREFERRED, &nodes, 64);
+    cudaError_t status = cudaHostAlloc(block, bytes, cudaHostAllocMapped);
+    if (policy == MPOL_DEFAULT) syscall(SYS_set_mempolicy, MPOL_DEFAULT, nullptr, 0);
+    return status;
+}
+
 static void *allocate(Space space, int64_t bytes) {
     void *block = nullptr;
     size_t size = max64(bytes, 1);
-    cudaError_t status =
-        space == SPACE_DEVICE ? cudaMalloc(&block, size) : cudaHostAlloc(&block, size, cudaHostAllocMapped);
+    cudaError_t status = space == SPACE_DEVICE ? cudaMalloc(&block, size) : pin(&block, size);
     if (status != cudaErrorMemoryAllocation) return check(status, "allocating") ? block : nullptr;
     cudaGetLastError(); /* having no room is the caller's to report; NCCL would take it for a failure of its own */
     return nullptr;
@@ -151,15 +202,19 @@ static bool open_device(int device, const CudaOptions *options, Error *err) {
     if (status != cudaSuccess) return fail(err, "cannot open GPU %d: %s", device, cudaGetErrorString(status));
     snprintf(table.name, sizeof table.name, "%.127s", properties.name);
     table.memory_bytes = (int64_t)properties.totalGlobalMem;
+    numa_node = numa_node_of(properties);
     table.peak_flops = peak_flops(properties.name);
     int sms = options->spare_sms ? (int)max64(properties.multiProcessorCount - options->spare_sms, 1) : 0;
+    is_hopper = properties.major == 9;
     return gpu::open_cublas(options->experts_by_library, sms, err);
 }
 
-const Backend *cuda_open(const CudaOptions *options, Error *err) {
+const Backend *cuda_open(const CudaOptions *options, const void *(*cudnn_loader)(Error *), Error *err) {
     int device;
     if (!choose_device(options, &device, err) || !open_device(device, options, err)) return nullptr;
     table.on_gpu = true;
+    load_cudnn = cudnn_loader;
+    table.fast = {fast_version, gpu::plan_grouped_cublas, gpu::plan_cudnn, use_fast_kernels};
     table.free_bytes = free_bytes;
     table.allocate = allocate;
     table.release = release;

@@ -8,8 +8,9 @@ extern "C" {
 
 #include "kernels/kernels.h"
 
-/* Opens this process's GPU for the calling thread. A later call gives the same table, with the new options. */
-const Backend *cuda_open(const CudaOptions *options, Error *err);
+/* Opens this process's GPU for the calling thread. A later call gives the same table, with the new options.
+ * `cudnn_loader` gives a CudnnEntry, or says why there is none. It is called only if a job asks for cuDNN. */
+const Backend *cuda_open(const CudaOptions *options, const void *(*cudnn_loader)(Error *), Error *err);
 const Backend *cuda_opened(void);
 cudaStream_t cuda_stream_handle(const Stream *stream);
 

@@ -78,6 +78,12 @@ inline __device__ int row_in_warp(int r) { return 8 * r + lane_in_warp() / 4; }
 inline __device__ int first_column() { return lane_in_warp() % 4 * 2; }
 inline __device__ int columns_on(int n, int i) { return 16 * n + i / 4 * 8 + i % 2; }
 
+/* Calls visit(m, n, i, r) for each of a lane's numbers, blocks[m][n][i], which lies in its row r. */
+template <int M, int N, typename Visit>
+__device__ __forceinline__ void each_number(const Floats (&)[M][N], Visit visit) {
+    UNROLL for (int at = 0; at < M * N * 8; at++) visit(at / 8 / N, at / 8 % N, at % 8, at / 8 / N * 2 + at / 2 % 2);
+}
+
 enum Side { LEFT, RIGHT };
 /* An operand's rows are the product's rows or columns, and its columns are the depth. A tile may hold its transpose. */
 enum Order { PLAIN, TRANSPOSED };
@@ -123,21 +129,26 @@ __device__ __forceinline__ void multiply_tiles(Floats (&sums)[M][N], Left left, 
     multiply_blocks<DEPTH, RIGHT_ORDER>(sums, block, right);
 }
 
-/* sums += left right, where left is an earlier product. It is rounded to the tile's type and never leaves registers. */
-template <int M, int N, int K, typename Right>
+/* sums += left right, or left rightᵀ if PLAIN, where left is an earlier product. It is rounded to the tile's type and
+ * never leaves registers. */
+template <Order RIGHT_ORDER = TRANSPOSED, int M, int N, int K, typename Right>
 __device__ __forceinline__ void multiply_onward(Floats (&sums)[M][N], const Floats (&left)[M][K], Right right) {
     auto block = [&](int m, int k) { return Pack<typename Right::Element>::rounded(left[m][k]); };
-    multiply_blocks<16 * K, TRANSPOSED>(sums, block, right);
+    multiply_blocks<16 * K, RIGHT_ORDER>(sums, block, right);
 }
 
-template <int COLUMNS> constexpr int STORE_PITCH = COLUMNS + 8; /* spreads four rows over the banks */
+/* The least power of 2 that holds so many columns, which threads can share evenly. */
+template <int COLUMNS> constexpr int PADDED = COLUMNS <= 64 ? 64 : COLUMNS <= 128 ? 128 : 256;
+
+template <int COLUMNS> constexpr int STORE_PITCH = PADDED<COLUMNS> + 8; /* spreads four rows over the banks */
 template <int COLUMNS> constexpr int STORE_BYTES = TILE_WARPS * 16 * STORE_PITCH<COLUMNS> * sizeof(float);
 
 /* out = (accumulate ? out : 0) + scale * sums, for one warp. 16 rows at a time pass through the first STORE_BYTES of
  * shared memory, which the whole block must be done with, and leave in whole chunks. */
 template <typename T, int M, int N>
 __device__ __forceinline__ void store_sums(Matrix<T> out, const Floats (&sums)[M][N], float scale, bool accumulate) {
-    constexpr int CHUNK = 16 / sizeof(T), ACROSS = 16 * N / CHUNK, DOWN = WARP / ACROSS, PITCH = STORE_PITCH<16 * N>;
+    constexpr int CHUNK = 16 / sizeof(T), ACROSS = PADDED<16 * N> / CHUNK, DOWN = WARP / ACROSS;
+    constexpr int PITCH = STORE_PITCH<16 * N>;
     float *strip = (float *)shared_memory() + warp_in_block() * 16 * PITCH;
     int row = lane_in_warp() / ACROSS, column = lane_in_warp() % ACROSS * CHUNK;
     UNROLL for (int m = 0; m < M; m++) {
@@ -169,8 +180,12 @@ struct Groups {
     int count, first, rows;
 
     __device__ int begin(int group) const { return min(max(edges[group] - first, 0), rows); }
-    int64_t pieces(int height) const { return rows ? rows / height + count : 0; }
+    __host__ __device__ int64_t pieces(int height) const { return rows ? rows / height + count : 0; }
 };
+
+inline Groups experts_of(const LinearArgs *a) {
+    return {a->routes->offsets, (int)a->routes->experts, (int)a->routes->first, (int)a->rows};
+}
 
 struct Piece {
     int group, begin, length; /* of the whole group */

@@ -23,7 +23,7 @@ static void declare_slice(Channel *channels, const Parameters *table, const Mode
         [CHANNEL_X] = {"rows", EXCHANGE_ALL_GATHER, o->type, text->width, true},
         [CHANNEL_CHOICES] = {"choices", EXCHANGE_ALL_GATHER, TYPE_BYTE, text->moe.top_k * sizeof(Choice), true},
         [CHANNEL_KEYS] = {"dropout keys", EXCHANGE_ALL_GATHER, TYPE_BYTE, sizeof(uint64_t),
-                          training && has_dropout(table)},
+                          (training || o->scores_first) && has_dropout(table)},
         [CHANNEL_D_Y] = {"row gradients", EXCHANGE_ALL_GATHER, o->type, text->width, training},
         [CHANNEL_RESULT] = {"results", EXCHANGE_REDUCE_SCATTER, o->type, text->width, true},
         [CHANNEL_D_CHOICES] = {"choice gradients", EXCHANGE_REDUCE_SCATTER, TYPE_F32, text->moe.top_k, training},
@@ -44,8 +44,7 @@ void exchange_declare(Channel channels[MAX_CHANNELS], const Parameters *table, c
     for (int slice = 0; slice < o->expert_slices; slice++) declare_slice(channels, table, o, training, slice);
 }
 
-void exchange_lay_out(Exchange *e, const Parameters *table, const ModelOptions *o, Arena *scratch) {
-    exchange_declare(e->channels, table, o, o->training);
+void exchange_lay_out(Exchange *e, Arena *scratch) {
     for (int c = 0; c < MAX_CHANNELS; c++)
         e->arrays[c] = arena_take(scratch, FOR_TRANSFERS, channel_bytes(&e->channels[c]));
 }
@@ -106,7 +105,7 @@ ExpertRows exchange_gathered(const Pass *p, const Exchange *e, int slice) {
     void *const *arrays = e->arrays + channel_of(slice, CHANNEL_X);
     return (ExpertRows){.count = p->options->ep_size * range_size(slice_rows(p->options, slice)),
                         .choices = arrays[CHANNEL_CHOICES],
-                        .keys = p->pack->training && has_dropout(p->parameters) ? arrays[CHANNEL_KEYS] : NULL,
+                        .keys = p->pack->has_draws && has_dropout(p->parameters) ? arrays[CHANNEL_KEYS] : NULL,
                         .x = arrays[CHANNEL_X],
                         .y = arrays[CHANNEL_RESULT],
                         .d_x = arrays[CHANNEL_RESULT],

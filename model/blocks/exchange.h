@@ -21,17 +21,17 @@ typedef enum {
     SLICE_CHANNELS,
 } ChannelId;
 
-enum { MAX_SLICES = MAX_CHANNELS / SLICE_CHANNELS };
+enum { MAX_SLICES = 4, EXPERT_CHANNELS = MAX_SLICES * SLICE_CHANNELS };
 
 typedef struct {
-    Channel channels[MAX_CHANNELS]; /* (slices, SLICE_CHANNELS) */
+    Channel channels[MAX_CHANNELS]; /* (MAX_SLICES, SLICE_CHANNELS), and then those of sequence.h */
     void *arrays[MAX_CHANNELS];     /* in scratch */
 } Exchange;
 
 /* Those that a pass does not use are left empty. */
 void exchange_declare(Channel channels[MAX_CHANNELS], const Parameters *parameters, const ModelOptions *options,
                       bool training);
-void exchange_lay_out(Exchange *exchange, const Parameters *parameters, const ModelOptions *options, Arena *scratch);
+void exchange_lay_out(Exchange *exchange, Arena *scratch); /* once all its channels are declared */
 
 /* The channels that carry some slices' rows to the experts, and those that carry the results back. */
 ChannelSet exchange_outbound(const Channel channels[MAX_CHANNELS], Range slices, bool backward);

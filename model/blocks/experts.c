@@ -2,7 +2,7 @@
 
 void experts_lay_out_scratch(Experts *e, const ModelOptions *o, Allocator scratch) {
     int64_t pairs = most_pairs(o, e->config), H = e->mlp.gate_up.in;
-    gated_mlp_lay_out_scratch(&e->mlp, o, pairs, scratch);
+    gated_mlp_lay_out_scratch(&e->mlp, o, pairs_per_window(o, e->config), scratch);
     e->offsets = TAKE(scratch, int32_t, e->config->experts + 1);
     e->pair_at = TAKE(scratch, int32_t, pairs);
     e->place_of = TAKE(scratch, int32_t, pairs);
@@ -82,7 +82,7 @@ void experts_backward(const Pass *p, const Experts *e, ExpertRows rows) {
         PermuteArgs d_x = permutation(p, e, window, rows.d_x, e->d_sorted);
         RUN(p, permute, &x);
         RUN(p, permute, &d_y);
-        gated_window_backward(p, &e->mlp, window, d_x.sorted, rows.d_choices, d_y.sorted, x.sorted);
+        gated_window_backward(p, &e->mlp, window, d_x.sorted, rows.d_choices, d_y.sorted, x.sorted, OVERWRITE);
         RUN(p, unpermute, &d_x);
     }
 }

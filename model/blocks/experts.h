@@ -33,6 +33,11 @@ static inline int64_t most_pairs(const ModelOptions *o, const MoeConfig *c) {
     return o->ep_size * ceil_div(o->capacity.rows, o->expert_slices) * c->top_k;
 }
 
+/* How many of those go through the experts at a time. */
+static inline int64_t pairs_per_window(const ModelOptions *o, const MoeConfig *c) {
+    return o->one_expert_window ? max64(most_pairs(o, c), 1) : rows_per_window(o, most_pairs(o, c));
+}
+
 void experts_lay_out_scratch(Experts *experts, const ModelOptions *options, Allocator scratch);
 
 void experts_forward(const Pass *p, const Experts *experts, ExpertRows rows);

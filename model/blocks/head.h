@@ -17,5 +17,7 @@ typedef struct {
 Head head_declare(Parameters *parameters, Param token_table);
 void head_lay_out(Head *head, const ModelOptions *options, Allocator scratch);
 
-/* Writes each label's loss. In training it then writes d_x, and otherwise each label's prediction. */
-void head_forward_and_backward(const Pass *p, const Head *head, void *d_x, const void *x);
+/* Both write each label's loss. Outside training the first also writes its prediction. The second needs the labels'
+ * weights, and saves a chunk's product if it follows the first with the scratch untouched. */
+void head_forward(const Pass *p, const Head *head, const void *x);
+void head_forward_and_backward(const Pass *p, const Head *head, void *d_x, const void *x, bool follows_forward);

@@ -1,8 +1,9 @@
 #include "model/blocks/norm.h"
 
 Norm norm_declare(Scope s, NormKind kind, int64_t width, double epsilon) {
-    Norm norm = {.kind = kind, .width = width, .epsilon = epsilon};
-    norm.weight = declare_tensor(&s, (TensorSpec){.name = "weight", .shape = SHAPE(width), .init = {INIT_CONSTANT, 1}});
+    Norm norm = {.kind = kind, .width = width, .epsilon = epsilon, .weight_offset = kind == NORM_RMS_ZERO_CENTRED};
+    norm.weight = declare_tensor(
+        &s, (TensorSpec){.name = "weight", .shape = SHAPE(width), .init = {INIT_CONSTANT, 1 - norm.weight_offset}});
     if (kind == NORM_LAYER)
         norm.bias = declare_tensor(&s, (TensorSpec){.name = "bias", .shape = SHAPE(width), .init = {INIT_CONSTANT, 0}});
     return norm;
@@ -19,7 +20,8 @@ static NormArgs arguments_of(const Pass *p, const Norm *norm, int64_t rows, cons
                       .width = norm->width,
                       .stride = norm->stride,
                       .epsilon = (float)norm->epsilon,
-                      .rms = norm->kind == NORM_RMS};
+                      .weight_offset = norm->weight_offset,
+                      .rms = norm->kind != NORM_LAYER};
 }
 
 void norm_forward(const Pass *p, const Norm *norm, int64_t rows, void *y, const void *x) {

@@ -7,6 +7,7 @@ typedef struct {
     int64_t width;
     int64_t stride; /* between rows; 0 means `width` */
     double epsilon;
+    float weight_offset; /* is added to the weight where it is used, so that bf16 keeps a small weight's digits */
     Param weight, bias;
 } Norm;
 

@@ -40,3 +40,9 @@ void upload(const Pass *p, void *to, void *table, int64_t bytes) {
     wait_for_stream(p);
     free(table);
 }
+
+void upload_constant(const Pass *p, float *to, int64_t count, float value) {
+    float *table = NEW(float, count);
+    for (int64_t i = 0; i < count; i++) table[i] = value;
+    upload(p, to, table, count * sizeof *table);
+}

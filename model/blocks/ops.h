@@ -67,7 +67,7 @@ static inline void *row_at(const Pass *p, const void *array, int64_t row, int64_
 
 /* Dropout's keys from this row on, or NULL if the pass has no dropout. */
 static inline const uint64_t *keys_from(const Pass *p, const uint64_t *keys, int64_t row) {
-    return keys && p->pack->training ? keys + row : NULL;
+    return keys && p->pack->has_draws ? keys + row : NULL;
 }
 
 const void *weight_of(const Pass *p, Param param); /* NULL for no parameter */
@@ -77,6 +77,7 @@ void move_rows(const Pass *p, MoveRowsArgs move); /* a type that is not set is t
 void copy_elements(const Pass *p, void *to, const void *from, int64_t count);
 void zero_elements(const Pass *p, void *array, int64_t count);
 
-/* These two make the host wait, so a step never calls them outside debug mode. `upload` frees the table. */
+/* These make the host wait, so a step never calls them outside debug mode. `upload` frees the table. */
 void wait_for_stream(const Pass *p);
 void upload(const Pass *p, void *to, void *table, int64_t bytes);
+void upload_constant(const Pass *p, float *to, int64_t count, float value);

@@ -15,22 +15,23 @@ Patches patches_declare(Parameters *table) {
     const VisionConfig *c = &table->config->vision;
     const TowerNames *names = c->names;
     int64_t C = c->width, P = c->patch_size;
+    Shape kernel = c->frames ? SHAPE(C, 3, c->frames, P, P) : SHAPE(C, 3, P, P);
     Scope s = declare_buffer(table, (BufferSpec){.name = "patches",
-                                                 .module = submodule(root_module(table, c->root), names->embeddings),
+                                                 .module = submodule(tower_module(table), names->embeddings),
                                                  .part = PART_TOWER,
                                                  .pool = 1,
                                                  .trained = table->options.train_patches});
-    Patches e = {.config = c, .tile = table->tile, .projection = {.in = 3 * P * P, .out = C}};
+    Patches e = {.config = c, .tile = table->tile, .projection = {.in = shape_elements(kernel) / C, .out = C}};
     if (c->class_token)
         e.class_token =
             declare_tensor(&s, (TensorSpec){.name = names->class_token, .shape = SHAPE(1, 1, C), .decays = true});
-    e.positions = declare_tensor(&s, (TensorSpec){.name = names->positions,
-                                                  .shape = shape_of_positions(table->config, e.tile.side),
-                                                  .stored_shape = shape_of_positions(table->config, c->image_size),
-                                                  .decays = true});
+    if (!c->position_table_side)
+        e.positions = declare_tensor(&s, (TensorSpec){.name = names->positions,
+                                                      .shape = shape_of_positions(table->config, e.tile.side),
+                                                      .stored_shape = shape_of_positions(table->config, c->image_size),
+                                                      .decays = true});
     s = scope_within(&s, names->patches);
-    e.projection.weight =
-        declare_tensor(&s, (TensorSpec){.name = "weight", .shape = SHAPE(C, 3, P, P), .decays = true});
+    e.projection.weight = declare_tensor(&s, (TensorSpec){.name = "weight", .shape = kernel, .decays = true});
     e.projection.bias = declare_tensor(&s, (TensorSpec){.name = "bias", .shape = SHAPE(C), .init = {INIT_CONSTANT, 0}});
     return e;
 }
@@ -71,17 +72,17 @@ static Rows cut_patches(const Pass *p, const Patches *e, int64_t first_tile, int
                        .pixels = p->input->pixels + first_tile * e->tile.bytes,
                        .tiles = tiles,
                        .size = e->tile.side,
-                       .patch = e->config->patch_size};
+                       .patch = e->config->patch_size,
+                       .frames = max64(e->config->frames, 1)};
     memcpy(cut.mean, p->options->mean, sizeof cut.mean);
     memcpy(cut.std, p->options->std, sizeof cut.std);
     RUN(p, patches, &cut);
     return (Rows){.count = patches_in(e, tiles)};
 }
 
-static void chunk_forward(const Pass *p, const Patches *e, int64_t first_tile, int64_t tiles, void *y) {
+/* y = the positions + the class token and e->embedded */
+static void add_positions(const Pass *p, const Patches *e, int64_t tiles, void *y) {
     int64_t rows = tiles * e->tile.rows, C = e->config->width;
-    Rows patches = cut_patches(p, e, first_tile, tiles);
-    project(p, &e->projection, patches, e->embedded, e->pixels, OVERWRITE);
     move_rows(p, (MoveRowsArgs){
                      .out = y, .in = weight_of(p, e->positions), .from = e->position_of, .count = rows, .width = C});
     if (e->config->class_token)
@@ -92,11 +93,19 @@ static void chunk_forward(const Pass *p, const Patches *e, int64_t first_tile, i
                                     .count = tiles,
                                     .width = C,
                                     .accumulate = true});
-    move_rows(
-        p,
-        (MoveRowsArgs){
-            .out = y, .to = e->patch_rows, .in = e->embedded, .count = patches.count, .width = C, .accumulate = true});
-    inspect(p, "output", y, rows * C);
+    move_rows(p, (MoveRowsArgs){.out = y,
+                                .to = e->patch_rows,
+                                .in = e->embedded,
+                                .count = patches_in(e, tiles),
+                                .width = C,
+                                .accumulate = true});
+}
+
+static void chunk_forward(const Pass *p, const Patches *e, int64_t first_tile, int64_t tiles, void *y) {
+    Rows patches = cut_patches(p, e, first_tile, tiles);
+    project(p, &e->projection, patches, e->positions ? e->embedded : y, e->pixels, OVERWRITE);
+    if (e->positions) add_positions(p, e, tiles, y);
+    inspect(p, "output", y, tiles * e->tile.rows * e->config->width);
 }
 
 static void chunk_backward(const Pass *p, const Patches *e, int64_t first_tile, int64_t tiles, const void *d_y) {
@@ -104,7 +113,7 @@ static void chunk_backward(const Pass *p, const Patches *e, int64_t first_tile, 
     Rows patches = cut_patches(p, e, first_tile, tiles);
     ColumnSumsArgs over_tiles = {
         .type = p->type, .out = gradient_of(p, e->positions), .x = d_y, .rows = tiles, .width = R * C, .stride = R * C};
-    RUN(p, column_sums, &over_tiles);
+    if (e->positions) RUN(p, column_sums, &over_tiles);
     if (e->config->class_token) {
         over_tiles.out = gradient_of(p, e->class_token);
         over_tiles.width = C;

@@ -1,11 +1,12 @@
-/* The tower's input: each patch of a tile, projected, after a class token if there is one, plus a position table. */
+/* The tower's input: each patch of a tile, projected, after a class token if there is one, plus a tile's
+ * positions. A tower that sees pictures whole has position_table.h for those. */
 #pragma once
 #include "model/blocks/ops.h"
 
 typedef struct {
     const VisionConfig *config;
     TileShape tile;
-    Param class_token, positions; /* (C) or none; (R, C) */
+    Param class_token, positions; /* (C) and (R, C); each may be none */
     Projection projection;
 
     /* Constant indices, for one chunk of tiles */
@@ -15,7 +16,7 @@ typedef struct {
     int32_t *class_rows, *zeros; /* (tiles) */
 
     /* Scratch, for one chunk */
-    void *pixels;   /* (tiles * G², 3 * patch²) normalised */
+    void *pixels;   /* (tiles * G², 3 * frames * patch²) normalised */
     void *embedded; /* (tiles * G², C), or its gradient */
 } Patches;
 

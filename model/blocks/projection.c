@@ -90,6 +90,20 @@ static void adapter_backward(const Pass *p, const Projection *w, const Adapter *
     RUN(p, dropout, &low.dropout);
 }
 
+/* With a transposed weight the two sides change places, and so do the product and its input's gradient. */
+static LinearArgs mirrored(LinearArgs a) {
+    LinearArgs mirror = a;
+    mirror.x = a.d_y;
+    mirror.d_y = a.x;
+    mirror.y = a.d_x;
+    mirror.d_x = a.y;
+    mirror.in = a.out;
+    mirror.out = a.in;
+    mirror.x_stride = a.y_stride;
+    mirror.y_stride = a.x_stride;
+    return mirror;
+}
+
 void project(const Pass *p, const Projection *w, Rows rows, void *y, const void *x, WriteMode mode) {
     LinearArgs base = product_with(p, w->weight, rows, w->in, w->out);
     base.x = x;
@@ -97,7 +111,12 @@ void project(const Pass *p, const Projection *w, Rows rows, void *y, const void 
     base.y_stride = w->y_stride;
     base.bias = weight_of(p, w->bias);
     base.accumulate = mode == ACCUMULATE;
-    RUN(p, linear, &base);
+    if (w->transposed) {
+        base = mirrored(base);
+        RUN(p, linear_input_grad, &base);
+    } else {
+        RUN(p, linear, &base);
+    }
     for (int i = 0; i < w->n_adapters; i++) adapter_forward(p, w, &w->adapters[i], rows, y, x);
 }
 
@@ -113,7 +132,9 @@ void project_backward(const Pass *p, const Projection *w, Rows rows, void *d_x, 
     base.d_y = d_y;
     base.y_stride = w->y_stride;
     base.accumulate = mode == ACCUMULATE;
+    if (w->transposed) base = mirrored(base);
     if (base.d_weight) RUN(p, linear_weight_grad, &base);
-    if (d_x) RUN(p, linear_input_grad, &base);
+    if (d_x && !w->transposed) RUN(p, linear_input_grad, &base);
+    if (d_x && w->transposed) RUN(p, linear, &base);
     for (int i = 0; i < w->n_adapters; i++) adapter_backward(p, w, &w->adapters[i], rows, d_x, d_y, x);
 }

@@ -41,7 +41,7 @@ void router_forward(const Pass *p, const Router *r, Rows rows, float *load, cons
 }
 
 void router_backward(const Pass *p, const Router *r, Rows rows, void *d_x, const float *d_choices, const void *x) {
-    double coef = p->options->aux_loss_coef, pairs = (double)max64(rows.count * r->config->layers, 1);
+    double coef = p->options->aux_loss_coef, pairs = (double)max64(p->pack->all_rows * r->config->layers, 1);
     RouteArgs route = route_of(p, r, rows);
     route.d_choices = d_choices;
     route.load = coef > 0 ? p->output->total_load : NULL;
@@ -52,7 +52,7 @@ void router_backward(const Pass *p, const Router *r, Rows rows, void *d_x, const
 
 double router_aux_loss(const HostPack *pack, const MoeConfig *c, double coef) {
     const float *chosen = pack->output.total_load, *probability = chosen + c->experts;
-    double pairs = (double)(pack->rows * c->layers), loss = 0;
+    double pairs = (double)(pack->all_rows * c->layers), loss = 0;
     for (int64_t e = 0; e < c->experts; e++)
         loss += coef * pack->weight * (double)c->experts * (chosen[e] / pairs) * (probability[e] / pairs);
     return loss;
@@ -61,7 +61,7 @@ double router_aux_loss(const HostPack *pack, const MoeConfig *c, double coef) {
 /* Averaged over the layers with experts. A dense layer's load is zero. */
 double router_imbalance(const HostPack *pack, const TextConfig *text) {
     const MoeConfig *c = &text->moe;
-    double mean = (double)(pack->rows * c->top_k) / (double)c->experts, imbalance = 0;
+    double mean = (double)(pack->all_rows * c->top_k) / (double)c->experts, imbalance = 0;
     for (int64_t layer = 0; layer < text->layers; layer++) {
         const float *chosen = pack->output.load + layer * 2 * c->experts;
         float busiest = 0;

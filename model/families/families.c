@@ -5,7 +5,8 @@
 #include "base/memory.h"
 #include "model/families/family.h"
 
-static const Family *const FAMILIES[] = {&INTERNVL_ORIGINAL, &INTERNVL_HF, &QWEN, &LLAMA, &SMOLVLM};
+static const Family *const FAMILIES[] = {&INTERNVL_ORIGINAL, &INTERNVL_HF, &QWEN,   &LLAMA, &SMOLVLM, &GEMMA3,
+                                         &GEMMA3_TEXT,       &QWEN3_VL,    &QWEN3_5};
 
 static const Family *find_family(Section top) {
     const Family *found = NULL;

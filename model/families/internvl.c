@@ -1,5 +1,5 @@
-/* InternVL3 and 3.5: InternViT, a 2 x 2 pixel shuffle and an MLP, before a Qwen decoder. They are released in two
- * layouts, the original one and transformers' ("HF"), which differ only in names. */
+/* InternVL2.5, 3 and 3.5: InternViT, a 2 x 2 pixel shuffle and an MLP, before a Qwen or InternLM2 decoder. They are
+ * released in two layouts, the original one and transformers' ("HF"), which differ only in names. */
 #include "base/number.h"
 #include "model/families/common.h"
 
@@ -64,8 +64,8 @@ static const struct {
 /* What holds for every InternVL. The epsilon is PyTorch's default, which no config states. */
 static void describe(Config *config) {
     config->vision = (VisionConfig){.gelu = GELU_ERF, .class_token = true, .layer_scale = true, .batch_axis = true};
-    config->connector = (ConnectorConfig){.shuffle = 2, .has_norm = true, .epsilon = 1e-5, .is_mlp = true};
-    chatml_offer_templates(config, &INTERNVL_CHAT);
+    config->connector =
+        (ConnectorConfig){.shuffle = 2, .has_norm = true, .norm = NORM_LAYER, .epsilon = 1e-5, .is_mlp = true};
     config->image = (ImageFormat){.tiling = TILING_BY_ASPECT, .filter = FILTER_BICUBIC};
     config->own_flags = OWN_FLAGS " ps_version";
     config->trains_by_flags = true;
@@ -118,6 +118,8 @@ static TemplateChoice choose_for_original(const Config *config, TemplateClues cl
     (void)clues;
     if (strcmp(json_member_string(config->image_flags, "conv_style", ""), INTERNVL_CHAT.name) != 0)
         return (TemplateChoice){.why = "the \"template\" in its config.json is not internvl2_5"};
+    if (config->templates[0] == &INTERNLM2_CHAT)
+        return (TemplateChoice){.chat = &INTERNLM2_SWIFT_CHAT, .why = "the model is InternVL on an InternLM2 decoder"};
     if (qwen_is_third(config))
         return (TemplateChoice){.chat = &INTERNVL3_5_CHAT, .why = "the model is InternVL on a Qwen3 decoder"};
     return (TemplateChoice){.chat = &INTERNVL2_5_CHAT, .why = "the model is InternVL on a Qwen2 decoder"};
@@ -129,13 +131,29 @@ static TemplateChoice choose_for_hf(const Config *config, TemplateClues clues) {
     return (TemplateChoice){.chat = &INTERNVL_HF_CHAT, .why = "the model is InternVL in transformers' layout"};
 }
 
+static void read_qwen(Section s, Config *config) {
+    qwen_read_decoder(s, config);
+    chatml_offer_templates(config, &INTERNVL_CHAT);
+}
+
 static void read_original(Section top, Config *config) {
+    Section llm = subsection(top, "llm_config");
+    bool is_internlm2 = is_word(llm, "model_type", "", "internlm2");
+    require(llm, is_internlm2 || qwen_is_decoder(llm), "model_type",
+            "lockstep trains this model on qwen2, qwen3, qwen3_moe or internlm2");
+    require(
+        top, !is_internlm2 || is_word(top, "template", INTERNLM2_CHAT.name, INTERNLM2_CHAT.name), "template",
+        "InternVL2's template is not implemented; to tune this model with InternVL2.5's, write \"internvl2_5\" there");
     describe(config);
-    qwen_read_decoder(subsection(top, "llm_config"), config);
+    if (is_internlm2)
+        internlm2_read_decoder(llm, config);
+    else
+        read_qwen(llm, config);
     read_tower(subsection(top, "vision_config"), true, &config->vision);
     read_top(top, config);
     config->text.root = (RootName){"language_model.model", "language_model.model"};
-    config->text.head_root = (RootName){"language_model.lm_head", "language_model.lm_head"};
+    const char *head = is_internlm2 ? "language_model.output" : "language_model.lm_head";
+    config->text.head_root = (RootName){head, head};
     config->vision.root = (RootName){"vision_model", "vision_model"};
     config->vision.names = &ORIGINAL_TOWER;
     config->connector.root = (RootName){"mlp1", "mlp1"};
@@ -146,7 +164,7 @@ static void read_original(Section top, Config *config) {
 
 static void read_hf(Section top, Config *config) {
     describe(config);
-    qwen_read_decoder(subsection(top, "text_config"), config);
+    read_qwen(subsection(top, "text_config"), config);
     read_tower(subsection(top, "vision_config"), false, &config->vision);
     read_top(top, config);
     config->text.root = (RootName){"language_model.model", "model.language_model"};
@@ -167,6 +185,7 @@ void internvl_assume(Config *config) {
     describe(config);
     config->vision.layers = MAX_LAYERS;
     config->vision.patch_size = 14;
+    chatml_offer_templates(config, &INTERNVL_CHAT);
     config->templates[MAX_TEMPLATES - 1] = &QWEN_CHAT;
 }
 

@@ -30,7 +30,7 @@ void llama_read_decoder(Section s, Config *config) {
     read_rope(s, ROPE_LLAMA3, &config->text.rope);
     only_flag(s, "attention_bias", false);
     only_flag(s, "mlp_bias", false);
-    config->text.pad_token = read_token(s, "pad_token_id", config->text.vocabulary);
+    config->text.pad_token = read_token(s, "pad_token_id", -1, config->text.vocabulary);
 }
 
 static void read_llama(Section top, Config *config) {

@@ -4,7 +4,7 @@
 #include "kernels/kernels.h"
 #include "model/families/common.h"
 
-static void read_layers_with_experts(Section s, TextConfig *t) {
+void qwen_read_layers_with_experts(Section s, TextConfig *t) {
     const char *why = "it must be a list of layer numbers";
     int64_t step = read_size(s, "decoder_sparse_step", 1, MAX_LAYERS);
     for (int64_t i = 0; i < t->layers; i++) t->layer[i].has_experts = (i + 1) % step == 0;
@@ -19,21 +19,25 @@ static void read_layers_with_experts(Section s, TextConfig *t) {
         if (t->layer[i].has_experts) t->moe.layers++;
 }
 
-static void read_experts(Section s, TextConfig *t) {
-    MoeConfig *moe = &t->moe;
+void qwen_read_experts(Section s, MoeConfig *moe) {
     moe->experts = read_size(s, either(s, "num_experts", "num_local_experts"), REQUIRED, MAX_EXPERTS);
     moe->top_k = read_size(s, "num_experts_per_tok", REQUIRED, min64(moe->experts, MAX_TOP_K));
     moe->width = read_size(s, "moe_intermediate_size", REQUIRED, MAX_WIDTH);
     moe->normalize_top_k = read_flag(s, "norm_topk_prob", false);
     if (read_flag(s, "output_router_logits", false)) moe->aux_loss_coef = read_real(s, "router_aux_loss_coef", 0.001);
-    read_layers_with_experts(s, t);
+}
+
+bool qwen_is_decoder(Section s) {
+    for (int i = 0; i < MAX_MODEL_TYPES && QWEN.model_types[i]; i++)
+        if (is_word(s, "model_type", "", QWEN.model_types[i])) return true;
+    return false;
 }
 
 void qwen_read_decoder(Section s, Config *config) {
     bool qwen2 = is_word(s, "model_type", "", "qwen2");
     bool qwen3 = is_word(s, "model_type", "", "qwen3");
     bool moe = is_word(s, "model_type", "", "qwen3_moe");
-    require(s, qwen2 || qwen3 || moe, "model_type", "lockstep trains this model on qwen2, qwen3 or qwen3_moe");
+    require(s, qwen_is_decoder(s), "model_type", "lockstep trains this model on qwen2, qwen3 or qwen3_moe");
     DecoderDefaults defaults = {.layers = REQUIRED,
                                 .width = REQUIRED,
                                 .heads = REQUIRED,
@@ -47,7 +51,9 @@ void qwen_read_decoder(Section s, Config *config) {
     if (!qwen2) only_flag(s, "attention_bias", false);
     only_flag(s, "use_sliding_window", false);
     read_rope(s, ROPE_DYNAMIC, &t->rope);
-    if (moe) read_experts(s, t);
+    if (!moe) return;
+    qwen_read_experts(s, &t->moe);
+    qwen_read_layers_with_experts(s, t);
 }
 
 bool qwen_is_third(const Config *config) { return config->text.attention.qk_norm == QK_NORM_EACH_HEAD; }

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/file.h"
+#include "base/number.h"
 
 Section section_of_file(ConfigReader *reader, const char *file) {
     Section s = {.reader = reader, .file = file, .object = json_member(reader->files, file)};
@@ -62,9 +63,9 @@ bool read_flag(Section s, const char *key, bool otherwise) {
 }
 
 /* A negative id counts from the table's end, as in PyTorch. */
-int64_t read_token(Section s, const char *key, int64_t vocabulary) {
+int64_t read_token(Section s, const char *key, int64_t otherwise, int64_t vocabulary) {
     const json_t *member = json_member(s.object, key);
-    if (!member) return -1;
+    if (!member) return json_object_get(s.object, key) ? -1 : otherwise;
     json_int_t id = json_integer_value(member);
     require(s, json_is_integer(member) && id >= -vocabulary && id < vocabulary, key,
             "it must be a token's id, below vocab_size");
@@ -78,6 +79,19 @@ void read_colour(Section s, const char *key, float otherwise, float rgb[3]) {
         require(s, !member || json_is_number(value), key, "it must be three numbers, for red, green and blue");
         rgb[i] = member ? (float)json_number_value(value) : otherwise;
     }
+}
+
+int64_t read_numbers(Section s, const char *key, int64_t *numbers, int64_t usual, int64_t most) {
+    const json_t *list = json_member(s.object, key);
+    if (!list) return usual;
+    int64_t count = min64(json_array_size(list), most);
+    bool ok = json_is_array(list) && count == (int64_t)json_array_size(list);
+    for (int64_t i = 0; i < count; i++) {
+        numbers[i] = json_integer_value(json_array_get(list, i));
+        ok &= json_is_integer(json_array_get(list, i)) && numbers[i] >= 0;
+    }
+    require(s, ok, key, strf("it must be a list of at most %ld whole numbers, 0 or more", most).text);
+    return ok ? count : 0;
 }
 
 const char *read_word(Section s, const char *key, const char *otherwise) {

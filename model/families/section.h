@@ -33,8 +33,10 @@ bool has_key(Section s, const char *key);
 int64_t read_size(Section s, const char *key, int64_t otherwise, int64_t most);
 double read_real(Section s, const char *key, double otherwise);
 bool read_flag(Section s, const char *key, bool otherwise);
-int64_t read_token(Section s, const char *key, int64_t vocabulary);          /* -1 if it is absent */
+int64_t read_token(Section s, const char *key, int64_t otherwise, int64_t vocabulary); /* but null gives -1: none */
 void read_colour(Section s, const char *key, float otherwise, float rgb[3]); /* three numbers, or one for all */
+/* A list of at most so many whole numbers, 0 or more. Returns how many. An absent key leaves the first `usual`. */
+int64_t read_numbers(Section s, const char *key, int64_t *numbers, int64_t usual, int64_t most);
 const char *read_word(Section s, const char *key, const char *otherwise);
 bool is_word(Section s, const char *key, const char *otherwise, const char *word);
 

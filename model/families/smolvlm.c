@@ -18,38 +18,7 @@ const ChatFormat SMOLVLM_CHAT = {
     .stop_tokens = {"<end_of_utterance>"},
 };
 
-static const TowerNames SIGLIP_NAMES = {
-    .embeddings = "embeddings",
-    .patches = "patch_embedding",
-    .positions = "position_embedding.weight",
-    .layers = "encoder.layers",
-    .norm1 = "layer_norm1",
-    .norm2 = "layer_norm2",
-    .attention = {.q = "self_attn.q_proj",
-                  .k = "self_attn.k_proj",
-                  .v = "self_attn.v_proj",
-                  .out = "self_attn.out_proj"},
-    .mlp = {"mlp.fc1", "mlp.fc2"},
-    .final_norm = "post_layernorm",
-    .any_module = "vision_model\\..*",
-};
-
 static const ConnectorNames CONNECTOR_NAMES = {.linear = "modality_projection.proj"};
-
-static void read_tower(Section s, VisionConfig *v) {
-    *v = (VisionConfig){.norm = NORM_LAYER, .gelu = GELU_TANH, .final_norm = true, .names = &SIGLIP_NAMES};
-    v->layers = read_size(s, "num_hidden_layers", 12, MAX_LAYERS);
-    v->width = read_size(s, "hidden_size", 1152, MAX_WIDTH);
-    v->attention = read_tower_attention(s, 16, v->width);
-    v->attention.qkv_bias = true;
-    v->mlp_width = read_size(s, "intermediate_size", 3072, MAX_WIDTH);
-    v->image_size = read_size(s, "image_size", 224, 8192);
-    v->patch_size = read_size(s, "patch_size", 32, 256);
-    v->epsilon = read_real(s, "layer_norm_eps", 1e-6);
-    require(s, v->patch_size <= v->image_size, "patch_size", "it must not be above image_size");
-    only_word(s, "hidden_act", "gelu_pytorch_tanh");
-    only_number(s, "num_channels", 3);
-}
 
 /* Transformers also takes a height and a width here, which lockstep does not. */
 static int64_t read_longest_edge(Section s, const char *key, int64_t otherwise, int64_t most) {
@@ -66,11 +35,8 @@ static void read_image_processor(Section s, Config *config) {
             strf("its longest_edge must equal the tower's image_size, %ld", config->vision.image_size).text);
     only_flag(s, "do_resize", true);
     only_number(s, "resample", 1); /* Pillow's number for Lanczos */
-    only_usual_scaling(s);
     config->image = (ImageFormat){.tiling = TILING_BY_EDGE, .filter = FILTER_LANCZOS};
-    read_colour(s, "image_mean", 0.5f, config->image.mean);
-    read_colour(s, "image_std", 0.5f, config->image.std);
-    for (int i = 0; i < 3; i++) require(s, config->image.std[i] > 0, "image_std", "it must be positive");
+    siglip_read_colours(s, &config->image);
     config->own_flags = "do_image_splitting image_longest_edge";
     config->image_flags = json_pack("{sI sb sI}", "force_image_size", side, "do_image_splitting",
                                     read_flag(s, "do_image_splitting", true), "image_longest_edge", picture_edge);
@@ -86,7 +52,8 @@ static void read_smolvlm(Section top, Config *config) {
     llama_read_decoder(subsection(top, "text_config"), config);
     config->text.tied = read_flag(top, "tie_word_embeddings", config->text.tied);
     config->text.root = (RootName){"model.text_model", "model.text_model"};
-    read_tower(subsection(top, "vision_config"), &config->vision);
+    siglip_read_tower(subsection(top, "vision_config"), (SiglipDefaults){.width = 1152, .heads = 16, .patch_size = 32},
+                      &config->vision);
     config->vision.root = (RootName){"model.vision_model", "model.vision_model"};
     config->connector = (ConnectorConfig){.shuffle = read_size(top, "scale_factor", 2, 256),
                                           .root = {"model.connector", "model.connector"},
@@ -108,13 +75,7 @@ static void write_image_processor(json_t *processor, Trained trained) {
 }
 
 static void write_smolvlm(json_t *files, const Config *config, Trained trained) {
-    json_t *top = json_member(files, "config.json"), *text = json_member(top, "text_config");
-    write_decoder(text, &config->text, trained);
-    /* Transformers 5 goes by the outer key alone, and a reader may go by either. */
-    json_object_set_new(top, "tie_word_embeddings", json_boolean(config->text.tied));
-    json_object_set_new(text, "tie_word_embeddings", json_boolean(config->text.tied));
-    write_dtype(top, trained);
-    write_dtype(json_member(top, "vision_config"), trained);
+    write_vision_model(json_member(files, "config.json"), &config->text, trained);
     write_image_processor(json_member(json_member(files, PROCESSOR_FILE), "image_processor"), trained);
     write_image_processor(json_member(files, IMAGE_PROCESSOR_FILE), trained);
 }

@@ -108,6 +108,12 @@ static bool unties_head(const json_t *config, const char *folder, const TextConf
     return false;
 }
 
+bool adapter_files_add(TensorFiles *files, const char *folder, Error *err) {
+    Path vision = path_join(folder, "vit.safetensors"); /* what ms-swift's lora_llm has trained in full */
+    return tensor_files_add_folder(files, folder, "adapter_model", err) &&
+           (!path_exists(vision.text) || tensor_files_add(files, vision.text, err));
+}
+
 json_t *adapter_config_read(const char *folder, const Config *model, ParameterOptions *options, Error *err) {
     Path path = path_join(folder, "adapter_config.json");
     json_t *config = json_read_object(path.text, err);
@@ -320,9 +326,10 @@ static bool needs_other_config(SavedAdapter adapter) {
 /* Why peft cannot load it under transformers 5, and what to change so that it can; or NULL. */
 static const char *obstacle_to_peft(SavedAdapter adapter) {
     const Parameters *p = adapter.parameters;
+    bool as_in_memory = p->options.naming.fused_experts && !p->options.naming.transposed;
     for (const int *b = adapter.buffers; b < adapter.buffers + adapter.n_buffers; b++)
-        if (p->buffers[*b].experts && !p->info[*b].is_adapters && !p->options.naming.fused_experts)
-            return "it holds the experts' whole weights, which peft does not join into that version's fused tensors. "
+        if (p->buffers[*b].experts && !p->info[*b].is_adapters && !as_in_memory)
+            return "it holds the experts' whole weights, which peft does not convert to that version's layout. "
                    "Freeze the language model, or give it adapters too";
     GatedTargets targets = wrapped_experts(p);
     if (has_any(targets) && p->config->vision.layers && !p->config->model_class)

@@ -2,6 +2,8 @@
 #pragma once
 #include "model/parameters.h"
 
+/* Adds the files that hold the tensors of the adapter in this folder. */
+bool adapter_files_add(TensorFiles *files, const char *folder, Error *err);
 /* Reads folder/adapter_config.json into `options`, whose `lora.existing` tensors say which modules are adapted. A
  * setting that would change the mathematics is refused by name. Returns the file's object. */
 json_t *adapter_config_read(const char *folder, const Config *model, ParameterOptions *options, Error *err);

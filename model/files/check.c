@@ -6,14 +6,34 @@
 #include "base/hash.h"
 #include "base/memory.h"
 
+/* Transformers 5 saves such a release the usual way round, under the same names. At most one of the two is square. */
+static bool is_transposed(const TextConfig *text, const StoredTensor *t) {
+    const DecoderNames *names = text->names;
+    if (t->shape.dimensions != 3 || t->shape.size[1] == t->shape.size[2]) return false;
+    if (ends_with(t->name, strf(".%s.%s", names->experts, names->gated_mlp.fused_gate_up).text))
+        return t->shape.size[1] == text->width;
+    return ends_with(t->name, strf(".%s.%s", names->experts, names->gated_mlp.fused_down).text) &&
+           t->shape.size[2] == text->width;
+}
+
+static bool in_draft_head(const Config *config, const StoredTensor *t) {
+    return config->draft_head && starts_with(t->name, config->draft_head);
+}
+
 Naming naming_of(const Config *config, const TensorFiles *files) {
     const DecoderNames *names = config->text.names;
     Str in_memory = strf("%s.", config->text.root.memory);
     Str fused = strf(".%s.%s", names->experts, names->gated_mlp.fused_gate_up);
-    Naming naming = {0};
+    const MoeConfig *moe = &config->text.moe;
+    if (files->count == 0) return (Naming){.fused_experts = moe->always_fused, .transposed = moe->transposed};
+    const char *wrapper = config->vision.wrapper;
+    Naming naming = {.unwrapped = wrapper != NULL};
     for (int64_t i = 0; i < files->count; i++) {
+        if (in_draft_head(config, &files->tensors[i])) continue; /* its experts may be laid out otherwise */
         naming.memory_names |= starts_with(files->tensors[i].name, in_memory.text);
+        if (wrapper && strstr(files->tensors[i].name, strf(".%s.", wrapper).text)) naming.unwrapped = false;
         naming.fused_experts |= ends_with(files->tensors[i].name, fused.text);
+        naming.transposed |= moe->transposed && is_transposed(&config->text, &files->tensors[i]);
     }
     return naming;
 }
@@ -64,6 +84,7 @@ static bool check_surplus(const Parameters *p, TensorFiles *files, bool in_adapt
                     "%s: tensor %s belongs to LoRA on the token table or the head, which lockstep lacks; merge this "
                     "adapter with peft first",
                     files->paths[stored->file], escaped(stored->name).text);
+    if (!in_adapter && in_draft_head(p->config, stored)) return true;
     return fnmatch(text->names->ignored, stored->name, 0) == 0 ||
            fail(err, "%s: tensor %s has no place in this model; check that the weights belong to this config",
                 files->paths[stored->file], escaped(stored->name).text);

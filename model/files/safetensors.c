@@ -214,16 +214,37 @@ bool tensor_read(TensorFiles *files, const StoredTensor *tensor, int64_t first, 
     return ok;
 }
 
-int64_t tensor_header_add(TensorHeader *header, const char *name, Shape shape, Type type) {
+int64_t tensor_bytes(const StoredTensor *t) { return shape_elements(t->shape) * stored_bytes(t->type); }
+
+bool tensor_copy(const TensorFiles *files, const StoredTensor *t, const File *to, int64_t offset, Error *err) {
+    enum { PIECE = 16 << 20 };
+    File from = {0};
+    void *piece = allocate(min64(tensor_bytes(t), PIECE), 1);
+    bool ok = file_open(&from, files->paths[t->file], err);
+    for (int64_t done = 0; ok && done < tensor_bytes(t); done += PIECE) {
+        int64_t n = min64(PIECE, tensor_bytes(t) - done);
+        ok = file_read_at(&from, piece, n, t->offset + done, err) && file_write_at(to, piece, n, offset + done, err);
+    }
+    file_close(&from);
+    free(piece);
+    return ok;
+}
+
+int64_t tensor_header_add_copy(TensorHeader *header, const StoredTensor *t) {
     if (!header->entries) header->entries = json_object();
     json_t *sizes = json_array();
-    for (int i = 0; i < shape.dimensions; i++) json_array_append_new(sizes, json_integer(shape.size[i]));
-    json_int_t first = header->data_bytes, end = first + shape_elements(shape) * type_bytes(type);
-    json_object_set_new(header->entries, name,
-                        json_pack("{ss so s[II]}", "dtype", stored_names[type == TYPE_F32 ? STORED_F32 : STORED_BF16],
-                                  "shape", sizes, "data_offsets", first, end));
+    for (int i = 0; i < t->shape.dimensions; i++) json_array_append_new(sizes, json_integer(t->shape.size[i]));
+    json_int_t first = header->data_bytes, end = first + tensor_bytes(t);
+    json_object_set_new(
+        header->entries, t->name,
+        json_pack("{ss so s[II]}", "dtype", stored_names[t->type], "shape", sizes, "data_offsets", first, end));
     header->data_bytes = end;
     return first;
+}
+
+int64_t tensor_header_add(TensorHeader *header, const char *name, Shape shape, Type type) {
+    StoredTensor t = {.name = (char *)name, .shape = shape, .type = type == TYPE_F32 ? STORED_F32 : STORED_BF16};
+    return tensor_header_add_copy(header, &t);
 }
 
 void tensor_header_finish(TensorHeader *header, Text *appended) {

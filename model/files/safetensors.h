@@ -41,6 +41,8 @@ bool tensor_files_add_folder(TensorFiles *files, const char *folder, const char 
 void tensor_files_close(TensorFiles *files);
 
 const StoredTensor *tensor_find(const TensorFiles *files, const char *name);
+int64_t tensor_bytes(const StoredTensor *tensor);
+bool tensor_copy(const TensorFiles *files, const StoredTensor *tensor, const File *to, int64_t offset, Error *err);
 /* Reads elements first .. first + count - 1 as `type`. */
 bool tensor_read(TensorFiles *files, const StoredTensor *tensor, int64_t first, int64_t count, Type type, void *out,
                  Error *err);
@@ -51,7 +53,8 @@ typedef struct {
     int64_t data_bytes;
 } TensorHeader;
 
-/* Returns where the tensor's bytes go, counted from the end of the header. */
+/* Each returns where the tensor's bytes go, counted from the end of the header. */
 int64_t tensor_header_add(TensorHeader *header, const char *name, Shape shape, Type type);
+int64_t tensor_header_add_copy(TensorHeader *header, const StoredTensor *tensor);
 /* Appends the bytes that begin the file, and releases the header. */
 void tensor_header_finish(TensorHeader *header, Text *appended);

@@ -154,8 +154,17 @@ int copies_in_file(const Parameters *p, int buffer, FileKind kind) {
     return kind == FILE_OF_ADAPTER && p->tied && buffer == buffer_of(p, p->token_table) ? 2 : 1;
 }
 
+/* The tensors are sorted by name, so these are neighbours. */
+Copied draft_head_in(const Config *config, const TensorFiles *model) {
+    Range found = {0, 0};
+    for (int64_t i = 0; config->draft_head && i < model->count; i++)
+        if (starts_with(model->tensors[i].name, config->draft_head))
+            found = (Range){found.end ? found.first : i, i + 1};
+    return (Copied){.from = model, .tensors = found};
+}
+
 bool weight_file_create(WeightFile *file, const Parameters *p, const char *path, const int *buffers, int n_buffers,
-                        FileKind kind, Type type, Error *err) {
+                        Copied copied, FileKind kind, Type type, Error *err) {
     *file = (WeightFile){.kind = kind, .type = type, .offsets = NEW(int64_t, p->n_tensors)};
     TensorHeader header = {0};
     for (const int *b = buffers; b < buffers + n_buffers; b++) {
@@ -166,10 +175,17 @@ bool weight_file_create(WeightFile *file, const Parameters *p, const char *path,
             tensor_header_add(&header, strf(PEFT_PREFIX "%s.weight", p->config->text.head_root.memory).text,
                               tensor_of(p, p->token_table)->shape, type);
     }
+    int64_t offset = header.data_bytes;
+    for (int64_t i = copied.tensors.first; i < copied.tensors.end; i++)
+        tensor_header_add_copy(&header, &copied.from->tensors[i]);
     Text start = {0};
     tensor_header_finish(&header, &start);
     for (int i = 0; i < p->n_tensors; i++) file->offsets[i] += start.size;
     bool ok = file_create(&file->file, path, err) && file_write_at(&file->file, start.data, start.size, 0, err);
+    for (int64_t i = copied.tensors.first; ok && i < copied.tensors.end; i++) {
+        ok = tensor_copy(copied.from, &copied.from->tensors[i], &file->file, start.size + offset, err);
+        offset += tensor_bytes(&copied.from->tensors[i]);
+    }
     free(start.data);
     return ok;
 }

@@ -28,6 +28,14 @@ typedef enum {
 
 int copies_in_file(const Parameters *parameters, int buffer, FileKind kind);
 
+/* Tensors of the input model that a file takes over as they are. */
+typedef struct {
+    const TensorFiles *from;
+    Range tensors;
+} Copied;
+
+Copied draft_head_in(const Config *config, const TensorFiles *model);
+
 /* A safetensors file of whole buffers, which may be written in any order. */
 typedef struct {
     File file;
@@ -37,7 +45,7 @@ typedef struct {
 } WeightFile;
 
 bool weight_file_create(WeightFile *file, const Parameters *parameters, const char *path, const int *buffers,
-                        int n_buffers, FileKind kind, Type type, Error *err);
+                        int n_buffers, Copied copied, FileKind kind, Type type, Error *err);
 /* `values` is a range of one of its buffers, in the file's type. */
 bool weight_file_write(WeightFile *file, const Parameters *parameters, int buffer, Range range, const void *values,
                        Error *err);

@@ -331,7 +331,9 @@ const char *spelled(const Pack *pack) {
 }
 
 const char *outcome(DataOptions options, const char *record) {
-    use_records(&options, string("%s\n{'text': 'usable'}", record));
+    const char *usable =
+        options.pairs ? "{'system': 'S', 'prompt': '', 'chosen': '', 'rejected': '.'}" : "{'text': 'usable'}";
+    use_records(&options, string("%s\n%s", record, usable));
     Dataset *dataset = open_dataset(&options);
     json_t *skipped = json_loads(dataset_bad_samples(dataset)->jsonl.data, 0, NULL);
     Pack pack;

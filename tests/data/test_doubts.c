@@ -86,7 +86,7 @@ static void a_second_text_is_named_wherever_it_is(void **state) {
         {"{'text': 'Some words', 'answer': 'Yo'}", "answer"},
         {"{'messages': [" ANSWER "], " HI "}", "messages"},
         {"{'dialog': [" ANSWER "], " HI "}", "dialog"},
-        {"{'chosen': 'Ho', 'rejected': 'Ha', " HI "}", "chosen"},
+        {"{'chosen': 'Ho', " HI "}", "chosen"},
         {"{'history': [['A', 'B']], " HI "}", "history"},
         {"{'history': [['A', 'B', 'C']], 'query': 'Hi', 'answer': 'Yo'}", "history"},
         {"{'system': 'S', 'messages': [{'role': 'system', 'content': 'T'}, " ANSWER "]}", "system"},
@@ -101,6 +101,12 @@ static void a_second_text_is_named_wherever_it_is(void **state) {
                         string(":1, hold a second text that training will not see (at \"%s\")", cases[i][1]));
     assert_contains(warning_for("{'query': 'Hi', 'query': 'Ho', 'answer': 'Yo'}"), "the same key twice");
     assert_contains(warning_for(ASKED("'content': 'Hi', 'content': 'Ho',")), "the same key twice");
+}
+
+static void a_thought_that_never_opens_is_reported(void **state) {
+    (void)state;
+    assert_contains(warning_for("{'query': 'Hi', 'answer': 'Hm</think>Yo'}"), "</think> and no <think>");
+    assert_string_equal(warning_for("{'query': 'What is </think>', 'answer': '<think>Hm</think>Yo'}"), "");
 }
 
 static void notes_and_repeats_raise_no_doubt(void **state) {
@@ -188,6 +194,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_picture_that_is_not_read_is_named_wherever_it_is),
         cmocka_unit_test(a_second_text_is_named_wherever_it_is),
+        cmocka_unit_test(a_thought_that_never_opens_is_reported),
         cmocka_unit_test(notes_and_repeats_raise_no_doubt),
         cmocka_unit_test(mended_records_are_counted),
         cmocka_unit_test(a_table_saved_by_columns_is_not_a_record),

@@ -86,6 +86,45 @@ static void tools_are_written_as_python_writes_json(void **state) {
                                        "{'é': [123456789012345678901, 1000.0, 1e-07, 0.1]}}\n</tool_call>}\n]"));
 }
 
+static void qwen3_5_trims_each_text_and_pads_thinking(void **state) {
+    (void)state;
+    DataOptions options = with(&QWEN3_5_CHAT);
+    options.ignore_empty_think = true;
+    assert_string_equal(
+        outcome(options, MESSAGES(TURN("system", " ") "," USER(" A ") "," USER("\\nB") "," ANSWER(" C\\u3000"))),
+        "{user\nAB}\n{assistant\n" EMPTY_THINKING "[C}\n]");
+    assert_string_equal(outcome(options, TWO_ROUNDS("x<think>y<think> T </think>\\n\\n B", "<think></think>E")),
+                        "{user\nA}\n{assistant\n[<think>\nT\n</think>\n\n B}\n]{user\nC}\n{assistant\n" EMPTY_THINKING
+                        "[E}\n]");
+
+    ChatFormat with_known_tokens = INTERNVL3_5_CHAT;
+    with_known_tokens.trims = true;
+    const char *record = string("{'images': ['%s'], 'query': ' A ', 'response': 'B'}", write_picture((Size){8, 8}));
+    assert_contains(outcome(with(&with_known_tokens), record),
+                    "</img>\n A}"); /* the tag comes first, and keeps the space */
+}
+
+#define CALL(arguments) "{'role': 'tool_call', 'content': {'name': 'f', 'arguments': " arguments "}}"
+
+static void qwen3_5_writes_calls_as_tags(void **state) {
+    (void)state;
+    DataOptions options = with(&QWEN3_5_CHAT);
+    const char *got = outcome(
+        options,
+        "{'tools': [{'name': 'f'}], 'system': 'S ', 'messages': [" USER("A") "," ANSWER("B ") "," CALL(
+            "{'s': 'x', "
+            "'n': [1, "
+            "null]}") "," CALL("{}") "," TURN("tool", " R\\n") "," ANSWER("<think>T</think>") "," CALL("{}") "]}");
+    assert_contains(got, "{system\n# Tools\n\nYou have access");
+    assert_contains(got, "</IMPORTANT>\n\nS}\n");
+    assert_contains(
+        got, "B\n\n<tool_call>\n<function=f>\n<parameter=s>\nx\n</parameter>\n<parameter=n>\n[1, null]\n"
+             "</parameter>\n</function>\n</tool_call>\n<tool_call>\n<function=f>\n</function>\n</tool_call>}\n]");
+    assert_contains(got, "{user\n<tool_response>\nR\n</tool_response>}");
+    assert_contains(got, "T\n</think>\n\n<tool_call>");
+    assert_contains(outcome(options, MESSAGES(USER("A") "," CALL("'not JSON'"))), "must be an object");
+}
+
 static void a_schema_loses_the_nulls_that_a_table_gave_it(void **state) {
     (void)state;
     const char *record = "{'tools': [{'type': 'function', 'strict': null, 'properties': {'default': null, "
@@ -183,6 +222,8 @@ int main(void) {
         cmocka_unit_test(loss_scale_chooses_the_labels),
         cmocka_unit_test(hybrid_qwen3_opens_each_answer_with_thinking),
         cmocka_unit_test(tools_are_written_as_python_writes_json),
+        cmocka_unit_test(qwen3_5_trims_each_text_and_pads_thinking),
+        cmocka_unit_test(qwen3_5_writes_calls_as_tags),
         cmocka_unit_test(a_schema_loses_the_nulls_that_a_table_gave_it),
         cmocka_unit_test(responses_follow_the_order_of_their_calls),
         cmocka_unit_test(a_picture_goes_in_any_turn_and_has_the_whole_tile_limit),

@@ -114,6 +114,56 @@ static void an_added_token_takes_in_the_space_that_it_strips(void **state) {
     assert_string_equal(pieces_with(tokens, "x y \u3000\n<l> <r>\t\u00a0z<r> <l>"), "x| |y|<l>| |<r>|z|<r>|<l>|");
 }
 
+/* In Gemma's manner. "a▁" makes merges cross a space, and two merges give "▁ab". */
+static const char *sentencepiece(const char *changes) {
+    json_t *whole = json_loads(
+        double_quoted(
+            "{'normalizer': {'type': 'Replace', 'pattern': {'String': ' '}, 'content': '▁'},"
+            "'pre_tokenizer': {'type': 'Split', 'pattern': {'String': ' '}, 'behavior': 'MergedWithPrevious'},"
+            "'decoder': {'type': 'Sequence', 'decoders': [{'type': 'Replace', 'pattern': {'String': '▁'}, 'content': ' "
+            "'},"
+            "{'type': 'ByteFallback'}, {'type': 'Fuse'}]},"
+            "'added_tokens': [{'id': 266, 'content': '▁▁'}, {'id': 267, 'content': '\\n'}, {'id': 268, 'content': "
+            "'\\n\\n\\n'}],"
+            "'model': {'byte_fallback': true, 'unk_token': 'a', 'vocab': {'▁': 256, 'a': 257, 'b': 258, 'é': 259, "
+            "'a▁': 260, "
+            "'▁a': 261, 'ab': 262, '▁ab': 263, '▁b': 264, '<0x21>▁': 265},"
+            "'merges': [['a', '▁'], ['▁', 'a'], ['a', 'b'], ['▁', 'ab'], ['▁a', 'b'], ['▁', 'b'], ['<0x21>', '▁']]}}"),
+        0, NULL);
+    json_t *entries = json_member(json_member(whole, "model"), "vocab"),
+           *parts = json_loads(double_quoted(changes), 0, NULL);
+    for (int byte = 0; byte < 256; byte++) json_object_set_new(entries, string("<0x%02X>", byte), json_integer(byte));
+    assert_int_equal(json_object_update_recursive(whole, parts), 0);
+    const char *folder = write_tokenizer(MERGES_AS_PAIRS, false);
+    json_dump_file(whole, string("%s/tokenizer.json", folder), 0);
+    json_decref(whole);
+    json_decref(parts);
+    return folder;
+}
+
+static void characters_merge_across_spaces_and_fall_back_to_bytes(void **state) {
+    (void)state;
+    Error err;
+    Tokenizer *t = tokenizer_open(sentencepiece("{}"), &err);
+    assert_ok(t, err);
+    assert_string_equal(pieces(t, "b ab b"), "b| ab| b|");
+    assert_string_equal(pieces(t, "a b! "), "a |b|<0x21> |");
+    assert_string_equal(pieces(t, "éñe\u0301"), "é|\xc3|\xb1|e|\xcc|\x81|");
+    assert_string_equal(pieces(t, "b  b▁▁b\n\n\n\n\n"), "b| | b|  |b|\n\n\n|\n|\n|"); /* added tokens match raw text */
+    tokenizer_close(t);
+    static const char *const refused[][2] = {
+        {"{'model': {'byte_fallback': false}}", "byte_fallback"},
+        {"{'model': {'vocab': {'<0x07>': null}}}", "no entry for byte 7"},
+        {"{'normalizer': {'content': '_'}}", "Replace"},
+        {"{'normalizer': null}", "MergedWithPrevious"},
+        {"{'decoder': {'decoders': []}}", "the decoder Sequence"},
+    };
+    for (int i = 0; i < COUNT_OF(refused); i++) {
+        assert_null(tokenizer_open(sentencepiece(refused[i][0]), &err));
+        assert_contains(err.text, refused[i][1]);
+    }
+}
+
 static void what_is_not_implemented_is_refused_by_name(void **state) {
     (void)state;
     static const char *const cases[][2] = {
@@ -224,6 +274,7 @@ int main(void) {
         cmocka_unit_test(the_declared_normalizer_is_applied),
         cmocka_unit_test(the_models_options_are_honoured),
         cmocka_unit_test(an_added_token_takes_in_the_space_that_it_strips),
+        cmocka_unit_test(characters_merge_across_spaces_and_fall_back_to_bytes),
         cmocka_unit_test(what_is_not_implemented_is_refused_by_name),
         cmocka_unit_test(added_tokens_and_pieces_bound_the_merges),
         cmocka_unit_test(text_is_normalised),

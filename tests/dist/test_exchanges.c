@@ -2,6 +2,7 @@
 #include "tests/support/support.h"
 
 #include "dist/engine.h"
+#include "dist/launch/launcher.h"
 
 enum { RANKS = 4, MEMBERS = 2, COUNT = 3, KINDS = 3 };
 
@@ -48,7 +49,7 @@ static void run_stage(void *context, const Op *op, const void *const *weights, f
 
 static int run_rank(void) {
     Error err;
-    if (!watchdog_start(&world, 60, NULL, &err)) return error_report(&err, 1);
+    if (!launch(&NO_NODE_FLAGS, &err) || !watchdog_start(&world, 60, NULL, &err)) return error_report(&err, 1);
     ChannelSet all = channel_bit(KINDS) - 1;
     Stage stages[] = {{.name = "fill", .fills = all}, {.name = "consume", .continues = true, .consumes = all}};
     Outline outline = {.stages = stages, .n_stages = COUNT_OF(stages)};

@@ -47,6 +47,8 @@ static void random_config(Config *c) {
     c->text.layers = 1 + below(4);
     c->text.vocabulary = 100 + below(900);
     c->text.tied = below(2);
+    c->text.attention.heads = 12;
+    c->text.attention.kv_heads = 1 + below(4);
     c->text.moe.experts = 2 + below(7);
     c->text.moe.layers = 0;
     for (int l = 0; l < c->text.layers; l++) {
@@ -100,6 +102,8 @@ static void open_subject(Subject *s, int number) {
                                        .packs_per_step = packs,
                                        .ep_size = ep_size,
                                        .expert_slices = 1 + below(MAX_SLICES)};
+    s->settings.model.sp_size = divisor_of(ranks, ranks);
+    if (!heads_divide(&s->config.text, s->settings.model.sp_size)) s->settings.model.sp_size = 1;
     s->memory = memory_measure(&s->network, &s->settings, 0);
     s->plan = plan_step(model_outline(s->memory.model, true), &s->settings.plan);
 }
@@ -142,6 +146,7 @@ static void the_plan_and_the_memory_are_the_same_from_every_rank(void **state) {
     EACH_SUBJECT(s) {
         int rank = s.settings.plan.ranks - 1;
         s.settings.model.ep_rank = rank % s.settings.plan.ep_size;
+        s.settings.model.sp_rank = rank % s.settings.model.sp_size;
         Memory other = memory_measure(&s.network, &s.settings, rank);
         Plan plan = plan_step(model_outline(other.model, true), &s.settings.plan);
         assert_int_equal(plan_hash(0, &plan), plan_hash(0, &s.plan));

@@ -13,9 +13,9 @@ static void install_and_train(const char *make) {
     assert_string_equal(run(0, "%s --version", program).out,
                         string("lockstep " LOCKSTEP_VERSION " (build %s)\n", hex(checksum).text));
     run(0,
-        "cd %s && mpirun --oversubscribe --bind-to none -np 2 %s train fixture/flags.json --device cpu "
+        "cd %s && %s %s train fixture/flags.json --device cpu "
         "--per_device_train_batch_size 3 --output_dir out --dump_grads %s",
-        elsewhere, program, gradients_of(output));
+        elsewhere, launcher(2), program, gradients_of(output));
     assert_matches_fixture(output);
     run(0, "%s uninstall DESTDIR=%s PREFIX=/opt/ml", make, stage);
     assert_string_equal(run(0, "find %s -type f", stage).out, "");

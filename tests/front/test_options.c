@@ -75,6 +75,8 @@ static void takes_hugging_faces_syntax(void **state) {
     assert_true(options.bf16 && options.freeze_llm && !options.freeze_mlp && !options.data.use_thumbnail);
     assert_true(options.data.seed == 1000 && options.memory_limit == 3 << 29 && options.save_total_limit == 0);
     assert_true(options.lr_scheduler_type == RATE_COSINE && !options.tensorboard && options.data.pad2square);
+    accept("--loss_type= --rpo_alpha= --vit_lr= --sequence_parallel_size= --loss_scale None"); /* as at first */
+    assert_true(!options.data.pairs && options.sequence_parallel_size == 1 && options.vit_lr < 0);
     assert_ok(parse_line("repro", "--live some-name"), err);
     assert_true(options.live && options.arguments.count == 1);
     assert_true(parse("--bad --help") && options.help);
@@ -105,8 +107,8 @@ static void refuses_with_the_flag_and_the_remedy(void **state) {
         {"--conv_style internlm2-chat", "--conv_style internlm2-chat: not supported; give one of: internvl2_5"},
         {"--torch_dtype float16", "float32 bfloat16"},
         {"--fp16", "--fp16 True: not supported: there is no fp16"},
-        {"--loss_type sigmoid,bco_pair", "preference training"},
-        {"--nproc-per-node=8", "mpirun"},
+        {"--loss_type kto_pair", "--loss_type kto_pair: not supported"},
+        {"--nproc-per-node=auto", "--nproc_per_node"},
         {"--label_smoothing_factor 0.1", "--label_smoothing_factor 0.1: not supported"},
         {"--min_dynamic_patch 13", "--min_dynamic_patch 13 is above --max_dynamic_patch 12"},
         {"--tuner_type lora --use_llm_lora 8", "contradicts"},

@@ -62,6 +62,23 @@ static void internvl_keeps_its_own_rules_unless_asked(void **state) {
     assert_contains(data(2, "--model_name_or_path " FIXTURE "/model --system S").err, "--system needs ms-swift's");
 }
 
+static void internvl2_is_not_taught_another_template_in_silence(void **state) {
+    (void)state;
+    const char *warning = "Warning: config.json names the template Hermes-2";
+    const char *model = random_model(
+        "{'model_type': 'internvl_chat', 'force_image_size': 28, 'ps_version': 'v2', "
+        "'llm_config': {'model_type': 'qwen2', 'hidden_size': 16, 'num_hidden_layers': 1, 'num_attention_heads': 2, "
+        "'num_key_value_heads': 1, 'intermediate_size': 8, 'vocab_size': 411}, "
+        "'vision_config': {'hidden_size': 16, 'num_hidden_layers': 1, 'num_attention_heads': 2, "
+        "'intermediate_size': 8, 'image_size': 28, 'patch_size': 14, 'qk_normalization': false}}",
+        "");
+    run(0, "sed -i s/internvl2_5/Hermes-2/ %s/config.json", model);
+    const char *command = string("%s train --model_name_or_path %s --dataset %s --device cpu --max_steps 1",
+                                 lockstep(1), model, written(fresh_path("data"), "a.jsonl", RECORD));
+    assert_contains(run(0, "%s --output_dir %s", command, fresh_path("out")).out, warning);
+    assert_null(strstr(run(0, "%s --output_dir %s --conv_style internvl2_5", command, fresh_path("out")).out, warning));
+}
+
 static void flags_reach_the_sample(void **state) {
     (void)state;
     const char *model = "--model " QWEN3 " --template qwen3_nothinking --agent_template hermes";
@@ -159,6 +176,7 @@ int main(void) {
         cmocka_unit_test(qwen_s_own_chat_template_shows_its_kind),
         cmocka_unit_test(a_template_that_is_unknown_or_does_not_fit_is_refused),
         cmocka_unit_test(internvl_keeps_its_own_rules_unless_asked),
+        cmocka_unit_test(internvl2_is_not_taught_another_template_in_silence),
         cmocka_unit_test(flags_reach_the_sample),
         cmocka_unit_test(a_result_is_prompted_as_it_was_trained),
         cmocka_unit_test(an_adapter_is_not_prompted_as_its_base_model_was),

@@ -169,14 +169,15 @@ static void slices_hide_most_of_the_experts_exchanges(void **state) {
     assert_true(exposed_share("--expert_slices 1") > 0.7);
 }
 
-static void slurms_script_asks_for_gpus_and_frees_the_cores(void **state) {
+/* `make check-slurm` tries it under the real one. */
+static void slurms_script_asks_for_gpus_and_passes_the_cores_on(void **state) {
     (void)state;
-    const char *mpirun = fresh_path("bin/mpirun");
-    write_text(mpirun, "#!/bin/sh\necho \"$OMP_NUM_THREADS [$SLURM_CPUS_PER_TASK] $*\"\n");
-    Process job =
-        run(0, "chmod +x %s && PATH=%s:$PATH SLURM_NTASKS=8 SLURM_CPUS_PER_TASK=12 bash configs/slurm.sh a.json",
-            mpirun, path_parent(mpirun).text);
-    assert_string_equal(job.out, "12 [] -np 8 --bind-to none lockstep train --device cuda a.json\n");
+    const char *srun = fresh_path("bin/srun");
+    write_text(srun, "#!/bin/sh\necho \"$OMP_NUM_THREADS ${#LOCKSTEP_SECRET} $*\"\n");
+    Process job = run(0, "chmod +x %s && PATH=%s:$PATH SLURM_CPUS_PER_TASK=12 bash configs/slurm.sh a.json", srun,
+                      path_parent(srun).text);
+    assert_string_equal(
+        job.out, "12 32 --mpi=none --cpus-per-task=12 --gpu-bind=none --wait=90 lockstep train --device cuda a.json\n");
 }
 
 int main(void) {
@@ -187,7 +188,7 @@ int main(void) {
         cmocka_unit_test(the_flagship_fits_eight_gpus_and_with_lora_one),
         cmocka_unit_test(the_advice_for_a_job_that_does_not_fit_holds),
         cmocka_unit_test(the_reserve_follows_the_plans_groups),
-        cmocka_unit_test(slurms_script_asks_for_gpus_and_frees_the_cores),
+        cmocka_unit_test(slurms_script_asks_for_gpus_and_passes_the_cores_on),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -35,7 +35,8 @@ static const Rule RULES[] = {
      "link->all_gather(parts);"},
     {"*", "dist/executor*|dist/collectives.c|dist/proof/*", CALLS("op_communicate"),
      "ok = op_communicate(run, op, err);"},
-    {"*", "tools/repro/*", CALLS("v?fork|system|popen|posix_spawnp?|clone|daemon"), "pid = fork();"},
+    {"*", "tools/repro/*|dist/launch/spawn.c", CALLS("v?fork|system|popen|posix_spawnp?|clone|daemon"),
+     "pid = fork();"},
 };
 
 /* A family is a description: its tokens, the names of its tensors and its model_type are spelled nowhere else. This

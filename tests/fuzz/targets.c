@@ -1,10 +1,14 @@
 #include "tests/fuzz/targets.h"
 
 #include <stdio.h>
+#include <sys/socket.h>
+#include <unistd.h>
 
 #include "base/json.h"
 #include "base/number.h"
 #include "data/tiles.h"
+#include "dist/launch/handshake.h"
+#include "dist/launch/socket.h"
 #include "model/families/families.h"
 #include "model/files/safetensors.h"
 #include "tests/data/fixtures.h"
@@ -37,7 +41,7 @@ static void open_and_load(DataOptions options) {
     for (int64_t id = 0; dataset && id < min64(dataset_samples(dataset), 8); id++) {
         Pack pack;
         assert_ok(dataset_load(dataset, id, &pack, &err), err);
-        assert_in_range(pack.rows, 2, options.max_seq_length);
+        assert_in_range(pack.rows, 2, options.max_seq_length * sequences_in(pack.samples[0]));
         pack_free(&pack);
     }
     assert_null(strchr(dataset ? dataset_bad_samples(dataset)->summary.data : err.text, '\033'));
@@ -60,6 +64,24 @@ static void seed_records(Text seeds[]) {
         "{'url': 'data:;base64,R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAAAIBRAA7'}}]}, {'role': 'assistant', "
         "'loss': true, 'tool_calls': [{'name': 'f', 'arguments': '{}'}]}, {'role': 'tool', 'content': 'x'}]}");
     seeds[3] = as_utf16(seeds[1].data, true);
+}
+
+static void run_pairs(Text input) {
+    DataOptions options = test_options();
+    Path path = as_file("pairs", input);
+    options.dataset = (Strings){(char *[]){path.text}, 1};
+    options.pairs = true;
+    open_and_load(options);
+}
+
+static void seed_pairs(Text seeds[]) {
+    seeds[0] = text_of("{'image': 'a.gif', 'question': 'a', 'chosen': 'b', 'rejected': {'from': 'gpt', 'value': 'c'}}");
+    seeds[1] = text_of("{" QUESTION(
+        "<image>", "b") ", 'images': ['a.gif'], 'rejected_images': ['a.gif', './a.gif'], "
+                        "'rejected_response': [{'role': 'assistant', 'content': 'c'}]}\n"
+                        "{" QUESTION("a", "b") ", 'rejected_messages': [{'human': 'c', 'assistant': 'd'}]}");
+    seeds[2] = text_of("{'prompt': [{'role': 'user', 'content': 'a'}], 'chosen': [{'role': 'assistant', 'content': "
+                       "'b'}], 'rejected': [{'role': 'user', 'content': 'a'}, {'role': 'assistant', 'content': 'c'}]}");
 }
 
 static void run_meta(Text input) {
@@ -126,13 +148,29 @@ static void seed_text(Text seeds[]) {
     seeds[0] = BYTES("It's abab <t>> e\u0323\u0301 \u1100\u1161\u11a8 12\r\n\n  ##😀\0<img>");
 }
 
-static void run_vocabulary(Text input) {
+static void open_and_encode(Path file) {
     Error err;
     Text decoded = {0};
-    Tokenizer *tokenizer = tokenizer_open(path_parent(as_file("tokenizer.json", input).text).text, &err);
-    if (tokenizer) decode_encoded(tokenizer, BYTES("abab ##<t>"), &decoded);
+    Tokenizer *tokenizer = tokenizer_open(path_parent(file.text).text, &err);
+    if (tokenizer) decode_encoded(tokenizer, BYTES("abab ##<t> What is this?\n\n"), &decoded);
     tokenizer_close(tokenizer);
     free(decoded.data);
+    remove(file.text);
+}
+
+static void run_vocabulary(Text input) { open_and_encode(as_file("tokenizer.json", input)); }
+
+static void run_pieces(Text input) {
+    Path config = as_file("tokenizer_config.json", text_of("{'add_bos_token': false}"));
+    open_and_encode(as_file("tokenizer.model", input));
+    remove(config.text);
+}
+
+static void seed_pieces(Text seeds[]) {
+    Error err;
+    Text file = {0};
+    assert_ok(file_read_all("tests/fixture/internvl2_5/model/tokenizer.model", 1 << 20, &file, &err), err);
+    seeds[0] = kept_text(file);
 }
 
 static void seed_vocabulary(Text seeds[]) {
@@ -282,6 +320,69 @@ static void seed_dumps(Text seeds[]) {
     seeds[1] = text_of("[" DUMP(1, 4) ", " DUMP(2, 4) "]");
 }
 
+/* Sends the input to a door, over a socket that has no place in the network. True if it was let in. */
+static bool is_admitted(Text input, const JobKey *job, bool is_signed, Guest *guest) {
+    struct sockaddr_storage address = {.ss_family = AF_UNIX};
+    socklen_t size = sizeof address;
+    int listener = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0),
+        caller = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0);
+    assert_true(bind(listener, (struct sockaddr *)&address, sizeof address.ss_family) == 0 && listen(listener, 1) == 0);
+    assert_true(getsockname(listener, (struct sockaddr *)&address, &size) == 0 &&
+                connect(caller, (struct sockaddr *)&address, size) == 0);
+    Door *door = door_open(listener, job);
+    Greeting greeting;
+    assert_false(door_admit(door, 0, guest));
+    assert_true(socket_receive(caller, &greeting, sizeof greeting, 0));
+    Hello hello = {0};
+    if (is_signed) {
+        memcpy(&hello, input.data, min64(input.size, sizeof hello));
+        hello_sign(&hello, &greeting, job);
+        input = (Text){.data = (char *)&hello, .size = sizeof hello};
+    }
+    bool admitted = false;
+    for (int64_t at = 0, piece = 1; at < input.size && socket_send(caller, input.data + at, piece, 0);
+         piece = min64(3 * piece, input.size - at)) {
+        at += piece;
+        if (door_admit(door, 0, guest)) admitted = true;
+    }
+    if (admitted) close(guest->socket);
+    door_close(door);
+    close(listener);
+    close(caller);
+    return admitted;
+}
+
+/* The input comes from a stranger, from a caller who has the key, and from whatever listens where a rank calls. */
+static void run_handshake(Text input) {
+    enum { RANKS = 4 };
+    JobKey job = job_key("job", "secret", RANKS);
+    Guest guest;
+    input.size = min64(input.size, 4096);
+    assert_false(is_admitted(input, &job, false, &guest));
+    if (is_admitted(input, &job, true, &guest)) {
+        assert_in_range(guest.hello.rank, 0, RANKS - 1);
+        assert_in_range(guest.hello.kind, 0, CALL_KINDS - 1);
+        assert_in_range(guest.hello.contact.port, 0, UINT16_MAX);
+        assert_true(strlen(guest.hello.contact.address) < sizeof guest.hello.contact.address);
+        assert_true(strlen(guest.hello.contact.host) < sizeof guest.hello.contact.host);
+    }
+    int pair[2];
+    assert_true(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, pair) == 0 &&
+                socket_send(pair[0], input.data, input.size, 0));
+    assert_int_not_equal(handshake_call(pair[1], (Hello){0}, &job, 0, 0), WELCOMED);
+    close(pair[0]);
+    close(pair[1]);
+}
+
+static void seed_handshake(Text seeds[]) {
+    static Hello hello = {.rank = 3, .kind = FOR_DATA, .patience = 1000, .contact = {29500, "10.0.0.1", "node"}};
+    static Greeting greeting_and_answer[2] = {{.protocol = PROTOCOL}};
+    seeds[0] = (Text){.data = (char *)&hello, .size = sizeof hello};
+    seeds[1] = (Text){.data = (char *)greeting_and_answer, .size = sizeof greeting_and_answer};
+    JobKey job = job_key("job", "secret", 4);
+    assert_true(is_admitted(seeds[0], &job, true, &(Guest){0}));
+}
+
 const Target TARGETS[] = {
     {"config", run_config, seed_config},
     {"safetensors", run_safetensors, seed_safetensors},
@@ -289,11 +390,14 @@ const Target TARGETS[] = {
     {"log", run_log, seed_log},
     {"dumps", run_dumps, seed_dumps},
     {"records", run_records, seed_records},
+    {"pairs", run_pairs, seed_pairs},
     {"meta", run_meta, seed_meta},
     {"image", run_image, seed_image},
     {"text", run_text, seed_text},
     {"vocabulary", run_vocabulary, seed_vocabulary},
+    {"pieces", run_pieces, seed_pieces},
     {"flags", run_flags, seed_flags},
     {"zero", run_zero, seed_zero},
+    {"handshake", run_handshake, seed_handshake},
     {NULL, NULL, NULL},
 };

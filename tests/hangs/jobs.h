@@ -2,10 +2,15 @@
 #pragma once
 #include "tests/support/support.h"
 
+/* What starts the jobs from now on: mpirun, or lockstep itself, whose ranks then use TCP. */
+typedef enum { BY_MPIRUN, BY_ITSELF, STARTERS } Starter;
+extern Starter starter;
+
 typedef struct {
     Process process;
+    Starter starter;
     int ranks;
-    const char *output, *pids; /* folders; each rank writes its process id into the second */
+    const char *output, *pids; /* folders; under mpirun each rank writes its process id into the second */
 } Job;
 
 /* Starts `command` on so many ranks. Its "OUTPUT", if any, stands for job.output. */
@@ -13,6 +18,7 @@ Job job_start(int ranks, const char *command);
 Job toy_start(int ranks, const char *scene, double timeout, const char *fault);
 void job_await_running(const Job *job); /* the toy says when it has made a step */
 pid_t job_pid(const Job *job, int rank);
+bool is_alive(pid_t pid);
 void job_signal_all(const Job *job, int signal);
 enum { ANY_STATUS = -1 };
 /* Waits for the end, and fails the test if any rank outlives it or the status is another. */

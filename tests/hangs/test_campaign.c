@@ -1,5 +1,8 @@
-/* Seeded faults in the real trainer: test_campaign [RUNS [SEED]]. Clean runs first show which phases and kinds of
- * operation exist. The runs then go through every pairing of those with a kind of fault, on varied ranks. */
+/* Seeded faults in the real trainer: test_campaign [RUNS [SEED [FIRST [TIMEOUT]]]]. Clean runs first show which phases
+ * and kinds of operation exist. The runs then go through every pairing of those with a kind of fault, on varied ranks,
+ * and over MPI and TCP in turn. Those numbered below FIRST are left out, so a campaign can go on from a run that
+ * failed. On a machine so busy that a rank waits TIMEOUT seconds for a core, the watchdog rightly names that rank
+ * instead. */
 #include <math.h>
 #include <signal.h>
 #include <stdio.h>
@@ -10,7 +13,7 @@
 #include "dist/watchdog/flight.h"
 #include "tests/hangs/jobs.h"
 
-enum { TIMEOUT = 2, STEPS = 3, SAMPLES = 6, AT_ONCE = 4, QUICK_RUNS = 8 };
+enum { STEPS = 3, SAMPLES = 6, MOST_AT_ONCE = 12, MOST_STARTING = 2, QUICK_RUNS = 10 };
 typedef enum { STALL, CRASH, ERROR, SPOIL, STOP, FAULTS } Fault;
 
 static const char *const fault_names[FAULTS] = {"stall", "crash", "error", "nan", "stop"};
@@ -29,20 +32,21 @@ typedef struct {
 } Site;
 
 static Site sites[128];
-static int n_sites, runs = QUICK_RUNS;
+static int n_sites, runs = QUICK_RUNS, first_run, timeout = 2;
 static uint64_t seed = 1;
 
 typedef struct {
+    int number;
     Job job;
     Fault fault;
     Site site;
     int culprit;
     int64_t serial; /* or 0 */
-    double fired;
+    double started, fired;
 } Trial;
 
 static struct {
-    int of_fault[FAULTS], of_rank_0, unrecorded;
+    int of_fault[FAULTS], of_rank_0, over_tcp, unrecorded;
     double slowest;
 } tally;
 
@@ -112,15 +116,18 @@ static const char *point_of(const Trial *trial, uint64_t key) {
 static Trial start_trial(int number) {
     uint64_t key = random_key(seed, number);
     int site = (int)(runs < n_sites ? random_below(key, 0, n_sites) : number % n_sites);
-    Trial trial = {.site = sites[site], .fault = (runs < n_sites ? number : number / n_sites + site) % FAULTS};
+    Trial trial = {
+        .number = number, .site = sites[site], .fault = (runs < n_sites ? number : number / n_sites + site) % FAULTS};
     if (trial.fault == SPOIL && is_site(trial.site, "finishing", "")) trial.fault = STALL;
     int layout = (int)random_below(key, 1, COUNT_OF(layouts));
     for (int tries = 0; !aim(&trial, layout, random_key(key, 2)); layout = (layout + 1) % COUNT_OF(layouts))
         assert_true(++tries < COUNT_OF(layouts));
     trial.culprit = (int)random_below(key, 3, layouts[layout].ranks);
     const char *at = point_of(&trial, key);
-    trial.job = start_trainer(layout, string("--stall_timeout %d --fault %s:rank=%d,at=%s", TIMEOUT,
+    if (HAS_MPI) starter = (runs < n_sites ? number : number / n_sites) % STARTERS;
+    trial.job = start_trainer(layout, string("--stall_timeout %d --fault %s:rank=%d,at=%s", timeout,
                                              fault_names[trial.fault], trial.culprit, at));
+    trial.started = clock_seconds();
     return trial;
 }
 
@@ -150,6 +157,7 @@ static void check_crash(Trial *trial) {
         return;
     }
     tally.unrecorded++; /* before the output folder is claimed, only the launcher can know */
+    if (job->starter == BY_ITSELF) assert_names_only(report_of(job), trial->culprit);
     const char *named = strstr(job->process.err, "process rank "); /* now and then, mpirun omits this */
     if (named) assert_contains(named, string("process rank %d with PID", trial->culprit));
 }
@@ -186,11 +194,12 @@ static bool poll_trial(Trial *trial) {
     siginfo_t info = {0};
     waitid(P_PID, trial->job.process.pid, &info, WEXITED | WNOHANG | WNOWAIT);
     if (!trial->fired && strstr(read_text(trial->job.process.err_path), " fires at ")) trial->fired = clock_seconds();
-    double lasted = trial->fired ? clock_seconds() - trial->fired : 0;
+    double lasted = clock_seconds() - (trial->fired ? trial->fired : trial->started);
     if (!info.si_pid && lasted < 60) return false;
-    print_message("%.1f s: %d ranks, %s", lasted, trial->job.ranks, strstr(trial->job.process.command, "--fault"));
+    print_message("run %d, %.1f s: %d ranks%s, %s", trial->number, lasted, trial->job.ranks,
+                  trial->job.starter == BY_ITSELF ? " over TCP" : "", strstr(trial->job.process.command, "--fault"));
     print_message(" (%s %s)\n", trial->site.phase, trial->site.kind);
-    assert_true(trial->fired > 0);
+    if (!trial->fired) fail_msg("the job did not reach its fault:\n%s", read_text(trial->job.process.err_path));
     if (trial->fault == CRASH)
         check_crash(trial);
     else if (trial->fault == SPOIL)
@@ -200,29 +209,39 @@ static bool poll_trial(Trial *trial) {
     if (trial->fault != SPOIL) tally.slowest = fmax(tally.slowest, lasted);
     tally.of_fault[trial->fault]++;
     if (trial->culprit == 0) tally.of_rank_0++;
+    if (trial->job.starter == BY_ITSELF) tally.over_tcp++;
     Error err;
     assert_ok(path_remove(trial->job.output, &err), err);
     return true;
 }
 
+/* A job keeps the cores busy until its fault. After that it mostly waits for its timeout. */
+static bool has_room(const Trial *trials, int running) {
+    int starting = 0;
+    for (int i = 0; i < running; i++) starting += !trials[i].fired;
+    return starting < MOST_STARTING && running < min64(2 + timeout, MOST_AT_ONCE);
+}
+
 static void every_fault_ends_the_job_and_names_its_rank(void **state) {
     (void)state;
     survey();
-    Trial trials[AT_ONCE];
-    for (int started = 0, running = 0; started < runs || running > 0; sleep_seconds(0.05)) {
-        if (running < AT_ONCE && started < runs) trials[running++] = start_trial(started++);
+    Trial trials[MOST_AT_ONCE];
+    for (int started = first_run, running = 0; started < runs || running > 0; sleep_seconds(0.05)) {
+        if (started < runs && has_room(trials, running)) trials[running++] = start_trial(started++);
         for (int i = running - 1; i >= 0; i--)
             if (poll_trial(&trials[i])) trials[i] = trials[--running];
     }
     for (int i = 0; i < FAULTS; i++) print_message("%d %s, ", tally.of_fault[i], fault_names[i]);
-    print_message(
-        "at %d sites; %d on rank 0; %d crashes before any record; the slowest end took %.1f s at a timeout of %d s\n",
-        n_sites, tally.of_rank_0, tally.unrecorded, tally.slowest, TIMEOUT);
+    print_message("at %d sites; %d on rank 0; %d over TCP; %d crashes before any record; the slowest end took %.1f s "
+                  "at a timeout of %d s\n",
+                  n_sites, tally.of_rank_0, tally.over_tcp, tally.unrecorded, tally.slowest, timeout);
 }
 
 int main(int argc, char **argv) {
     if (argc > 1) runs = (int)strtol(argv[1], NULL, 10);
     if (argc > 2) seed = strtoull(argv[2], NULL, 10);
+    if (argc > 3) first_run = (int)strtol(argv[3], NULL, 10);
+    if (argc > 4) timeout = (int)strtol(argv[4], NULL, 10);
     const struct CMUnitTest tests[] = {cmocka_unit_test(every_fault_ends_the_job_and_names_its_rank)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -6,13 +6,15 @@
 #include "tests/hangs/jobs.h"
 
 static const struct {
-    const char *name, *parts[3];
+    const char *name, *parts[4];
 } SCENARIOS[] = {
     {"r1-moe-routing", {"first diverge in step 1,", "pair different tensors in silence", "with 0 steps finished"}},
     {"r2-text-only-rank", {"ALLREDUCE, NumelIn=1, NumelOut=1", "(the bucket that ends", "with 4 steps finished"}},
     {"r3-cut-image", {"475 other tokens and 549 image slots", "1098 slots for 4608 rows", "exits 2"}},
-    {"r4-absent-rank", {"Init START, nranks 16", "exits 3", "lockstep: rank 15 did not"}},
-    {"r5-forked-loader", {"encodes 4 of 5 samples", "exits 3", "while loading "}},
+    {"r4-absent-rank",
+     {"Init START, nranks 16", "lockstep: rank 15 did not", "rank 8 to rank 15, of node 1, did not come",
+      "stopped answering ...\n    The fault is on node 1."}},
+    {"r5-forked-loader", {"encodes 4 of 5 samples", "on 2 ranks exits 0", "exits 3", "while loading "}},
     {"unequal-packs", {"after its last batch", "with 2 steps finished", "on 2 ranks exits 0"}},
     {"wrong-pairing", {"ends with no error", "gradient 14% wrong", "on 2 ranks exits 0"}},
 };
@@ -25,7 +27,8 @@ static void each_scenario_is_reproduced_from_an_installed_copy(void **state) {
     for (int i = 0; i < COUNT_OF(SCENARIOS); i++) {
         const char *out =
             run(0, "cd / && TMPDIR=%s/tmp %s/bin/lockstep repro %s", prefix, prefix, SCENARIOS[i].name).out;
-        for (int j = 0; j < COUNT_OF(SCENARIOS[i].parts); j++) assert_contains(out, SCENARIOS[i].parts[j]);
+        for (int j = 0; j < COUNT_OF(SCENARIOS[i].parts) && SCENARIOS[i].parts[j]; j++)
+            assert_contains(out, SCENARIOS[i].parts[j]);
         assert_contains(out, "a mechanism, not what happened");
         assert_contains(out, "\nControl: ");
     }
@@ -34,11 +37,8 @@ static void each_scenario_is_reproduced_from_an_installed_copy(void **state) {
 
 static void the_output_repeats_and_needs_no_mpirun(void **state) {
     (void)state;
-    const char *out = run(0, "%s repro R1", lockstep(1)).out,
-               *alone = run(0, "PATH=/none %s repro R1", lockstep(1)).out;
-    assert_string_equal(run(0, "%s repro r1-moe-routing", lockstep(1)).out, out);
-    assert_contains(alone, "in one process");
-    assert_string_equal(strstr(alone, "Loss at"), strstr(out, "Loss at"));
+    assert_string_equal(run(0, "PATH=/none WORLD_SIZE=4 RANK=3 %s repro r1-moe-routing", lockstep(1)).out,
+                        run(0, "%s repro R1", lockstep(1)).out);
 }
 
 /* The tensor in which the verifier last saw a rank stop. */

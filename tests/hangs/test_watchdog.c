@@ -66,9 +66,18 @@ static void one_report_names_the_culprit_and_its_place(void **state) {
 
 static void start_up_and_blameless_stalls_are_told_apart(void **state) {
     (void)state;
-    static const Case cases[] = {
-        {3, "three_steps", "stall:rank=2,at=launching", 2, {"stuck in MPI's own start-up"}},
-        {3, "three_steps", "stop:rank=0,at=launching", 0, {"stuck in MPI's own start-up"}},
+    bool by_mpi = starter == BY_MPIRUN;
+    const Case cases[] = {
+        {3,
+         "three_steps",
+         "stall:rank=2,at=launching",
+         2,
+         {by_mpi ? "stuck in MPI's own start-up" : "did not come to port"}},
+        {3,
+         "three_steps",
+         "stop:rank=0,at=launching",
+         0,
+         {by_mpi ? "stuck in MPI's own start-up" : "did not answer at port"}},
         {3, "three_steps", "stall:rank=0,at=starting", 0, {"roll call"}},
         {1, "three_steps", "stall:rank=0,at=starting", 0, {"no progress", "at starting"}},
         {2, "dead_link", NULL, -1, {"the link is at fault", "(reduce layer.7)"}},
@@ -95,7 +104,10 @@ static void slow_work_and_pauses_are_no_stall(void **state) {
     job_signal_all(&job, SIGSTOP); /* so that all records end at one moment */
     job_signal_all(&job, SIGKILL);
     job_finish(&job, 128 + SIGKILL);
-    assert_lacks(job.process.err, "lockstep:");
+    if (job.starter == BY_MPIRUN)
+        assert_lacks(job.process.err, "lockstep:");
+    else
+        assert_contains(report_of(&job), "was ended by signal 9");
     assert_contains(first_line(explained(job.output)), "no rank is seen at fault");
     job_finish(&alone, 0);
 }
@@ -136,8 +148,6 @@ static void the_dead_are_named(void **state) {
 static void foreign_launchers_and_bad_faults_are_refused(void **state) {
     (void)state;
     static const char *const cases[][3] = {
-        {"TORCHELASTIC_RUN_ID=x RANK=0 WORLD_SIZE=8", "", "torchrun started 8 processes"},
-        {"SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=0", "", "--mpi=pmix"},
         {"PMI_RANK=0 PMI_SIZE=2", "", "each would train alone"},
         {"", "stall:rank=1,at=3", "ranks are 0 to 0"},
         {"", "stall:rank=0", "KIND:rank=R,at=OP"},
@@ -160,5 +170,7 @@ int main(void) {
         cmocka_unit_test(the_dead_are_named),
         cmocka_unit_test(foreign_launchers_and_bad_faults_are_refused),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    int failed = HAS_MPI ? cmocka_run_group_tests_name("over MPI", tests, NULL, NULL) : 0;
+    starter = BY_ITSELF;
+    return failed + cmocka_run_group_tests_name("over TCP", tests, NULL, NULL);
 }

@@ -6,19 +6,17 @@ typedef struct {
     int64_t rows, width;
     double size;        /* of the inputs */
     WindowShape window; /* no experts: no routes */
+    bool tanh_gelu, has_logits;
 } Shape;
 
 typedef struct {
     Shape shape;
     Window window;
-    Tensor *x, *bias;
+    Tensor *x, *logits;
 } Case;
 
 static Case make_case(Shape s, int64_t x_width) {
-    Case t = {.shape = s,
-              .window = s.window.experts ? make_window(s.window, s.rows) : (Window){.used = s.rows},
-              .x = NULL,
-              .bias = NULL};
+    Case t = {.shape = s, .window = s.window.experts ? make_window(s.window, s.rows) : (Window){.used = s.rows}};
     t.x = input(tested_type(), s.rows, x_width, 0);
     multiply_input(t.x, s.size, 0);
     blank_rows(t.x, t.window.used, x_width);
@@ -112,13 +110,22 @@ static const Shape routed_shapes[] = {
      .window = {.tokens = 90, .k = 3, .all_experts = 8, .first_expert = 2, .experts = 5, .first = 30}},
     {.rows = 16, .width = 8, .size = 1, .window = {.tokens = 4, .k = 2, .all_experts = 4, .experts = 4, .first = 16}},
     {.rows = 3, .width = 40, .size = 80},
+    {.rows = 9, .width = 530, .size = 1, .has_logits = true},
     {.rows = 1, .width = 1, .size = 1},
     {.rows = 0, .width = 8, .size = 1},
 };
 
 static double weight_of(const Case *t, int64_t row) {
+    if (t->logits) return 1 / (1 + exp(-t->logits->in[row]));
     const Choice *choices = t->window.host.choices;
     return choices ? choices[pair_of(&t->window, row)].weight : 1;
+}
+
+static double activated(const Case *t, double z) { return t->shape.tanh_gelu ? gelu_of(z, true) : z / (1 + exp(-z)); }
+
+static double activation_slope(const Case *t, double z) {
+    double open = 1 / (1 + exp(-z));
+    return t->shape.tanh_gelu ? gelu_slope(z, true) : open * (1 + z * (1 - open));
 }
 
 static void swiglu_forward(const void *tensors, double *y) {
@@ -126,7 +133,7 @@ static void swiglu_forward(const void *tensors, double *y) {
     for (int64_t r = 0, n = t->shape.width; r < t->window.used; r++)
         for (int64_t c = 0; c < n; c++) {
             double gate = t->x->in[2 * r * n + c], up = t->x->in[(2 * r + 1) * n + c];
-            y[r * n + c] = weight_of(t, r) * gate / (1 + exp(-gate)) * up;
+            y[r * n + c] = weight_of(t, r) * activated(t, gate) * up;
         }
 }
 
@@ -134,12 +141,13 @@ static void swiglu_backward(const Case *t, const double *d_y, double *d_gate_up,
     for (int64_t r = 0, n = t->shape.width; r < t->window.used; r++) {
         double d_weight = 0;
         for (int64_t c = 0, at = 2 * r * n; c < n; c++, at++) {
-            double gate = t->x->in[at], up = t->x->in[at + n], open = 1 / (1 + exp(-gate)), d = d_y[r * n + c];
-            d_gate_up[at] = weight_of(t, r) * d * up * open * (1 + gate * (1 - open));
-            d_gate_up[at + n] = weight_of(t, r) * d * gate * open;
-            d_weight += d * gate * open * up;
+            double gate = t->x->in[at], up = t->x->in[at + n], d = d_y[r * n + c];
+            d_gate_up[at] = weight_of(t, r) * d * up * activation_slope(t, gate);
+            d_gate_up[at + n] = weight_of(t, r) * d * activated(t, gate);
+            d_weight += d * activated(t, gate) * up;
         }
         if (routes_of(t)) d_choices[pair_of(&t->window, r)] = d_weight;
+        if (t->logits) t->logits->want[r] = d_weight * weight_of(t, r) * (1 - weight_of(t, r));
     }
 }
 
@@ -156,8 +164,14 @@ static void check_swiglu(Shape s) {
                     .d_choices = NULL,
                     .rows = s.rows,
                     .width = s.width,
+                    .tanh_gelu = s.tanh_gelu,
                     .routes = routes_of(&t)};
     if (a.routes) a.d_choices = d_choices->device;
+    if (s.has_logits) {
+        t.logits = input(a.type, s.rows, 1, 0);
+        a.logits = t.logits->device;
+        a.d_logits = t.logits->device;
+    }
     RUN(swiglu, &a);
     swiglu_forward(&t, y->want);
     verify();
@@ -165,9 +179,18 @@ static void check_swiglu(Shape s) {
     swiglu_backward(&t, d_y->in, d_gate_up->want, d_choices->want);
     verify();
     verify_slope(swiglu_forward, &t, d_y, t.x, d_gate_up, false);
+    if (t.logits) verify_slope(swiglu_forward, &t, d_y, t.logits, t.logits, false);
 }
 
-KERNEL_TEST(swiglu) { CHECK_SHAPES(check_swiglu, routed_shapes); }
+KERNEL_TEST(swiglu) {
+    static const Shape with_gelu[] = {
+        {.rows = 5, .width = 13, .size = 1, .tanh_gelu = true},
+        {.rows = 40, .width = 136, .size = 4, .tanh_gelu = true},
+        {.rows = 3, .width = 40, .size = 80, .tanh_gelu = true},
+    };
+    CHECK_SHAPES(check_swiglu, routed_shapes);
+    CHECK_SHAPES(check_swiglu, with_gelu);
+}
 
 static void check_dropout(Shape s) {
     Case t = make_case(s, s.width);
@@ -304,4 +327,82 @@ KERNEL_TEST(cross_entropy) {
         {.rows = 0, .vocabulary = 8},
     };
     CHECK_SHAPES(check_cross_entropy, shapes);
+}
+
+/* Preference pairs. The reference has each term as it is published, and its derivatives come from differences. */
+
+enum { MOST_PAIRS = 5 };
+
+typedef struct {
+    PairWeightsArgs a;
+    Tensor *losses, *references;
+    int32_t first_label[2 * MOST_PAIRS + 1];
+} PairsCase;
+
+static double log_sigmoid(double x) { return x < 0 ? x - log1p(exp(x)) : -log1p(exp(-x)); }
+
+/* With `more` added to the log-probabilities of the two answers. */
+static double loss_of_pair(const PairsCase *t, int64_t pair, double more_chosen, double more_rejected) {
+    const PairLoss *l = &t->a.loss;
+    const int32_t *first = t->first_label + 2 * pair;
+    double c = more_chosen, r = more_rejected, n = first[1] - first[0], k = first[2] - first[1];
+    for (int i = first[0]; i < first[1]; i++) c -= t->losses->in[i];
+    for (int i = first[1]; i < first[2]; i++) r -= t->losses->in[i];
+    double p = (c - t->references->in[2 * pair]) / (l->per_label ? n : 1);
+    double q = (r - t->references->in[2 * pair + 1]) / (l->per_label ? k : 1);
+    double h = l->beta * (p - q) - l->margin;
+    double terms[TERMS] = {[TERM_SIGMOID] = -(1 - l->smoothing) * log_sigmoid(h) - l->smoothing * log_sigmoid(-h),
+                           [TERM_BCO_PAIR] =
+                               -log_sigmoid(l->beta * p - l->mean_reward) - log_sigmoid(l->mean_reward - l->beta * q),
+                           [TERM_HINGE] = h >= 1 ? 0 : 1 - h,
+                           [TERM_IPO] = pow(p - q - 1 / (2 * l->beta), 2),
+                           [TERM_SFT] = -c * pow(n, -l->length_power) / l->mean_label_weight,
+                           [TERM_ODDS_RATIO] = -l->beta * log_sigmoid(p - q - log(1 - exp(p)) + log(1 - exp(q)))};
+    double loss = 0;
+    for (Term term = 0; term < TERMS; term++)
+        if (l->weights[term] > 0) loss += l->weights[term] * terms[term];
+    return loss;
+}
+
+static void check_pair_weights(PairWeightsArgs a) {
+    static const int32_t lengths[2 * MOST_PAIRS] = {3, 1, 1, 7, 70, 33, 32, 5, 2, 2};
+    PairsCase t = {.a = a};
+    for (int64_t i = 0; i < 2 * a.pairs; i++) t.first_label[i + 1] = t.first_label[i] + lengths[i];
+    int64_t labels = t.first_label[2 * a.pairs];
+    t.losses = input(TYPE_F32, 1, labels, 0);
+    t.references = input(TYPE_F32, 1, 2 * a.pairs, 0);
+    multiply_input(t.losses, 0.1, 0.2);
+    multiply_input(t.references, a.loss.weights[TERM_ODDS_RATIO] > 0 ? 0 : 2, 0);
+    Tensor *weights = output(TYPE_F32, labels);
+    a.weights = weights->device;
+    a.losses = t.losses->device;
+    a.references = t.references->device;
+    a.first_label = bytes(t.first_label, 4 * (2 * a.pairs + 1))->device;
+    RUN(pair_weights, &a);
+    for (int64_t answer = 0; answer < 2 * a.pairs; answer++) {
+        double step = 1e-5, c = answer % 2 ? 0 : step, r = step - c;
+        double slope = (loss_of_pair(&t, answer / 2, c, r) - loss_of_pair(&t, answer / 2, -c, -r)) / (2 * step);
+        for (int i = t.first_label[answer]; i < t.first_label[answer + 1]; i++) weights->want[i] = -slope;
+    }
+    verify();
+}
+
+#define PAIRS(count, ...)                                                                                              \
+    {                                                                                                                  \
+        .pairs = (count), .loss = {.mean_label_weight = 2.5, __VA_ARGS__ }                                             \
+    }
+
+KERNEL_TEST(pair_weights) {
+    static const PairWeightsArgs shapes[] = {
+        PAIRS(5, .weights = {[TERM_SIGMOID] = 1}, .beta = 0.3, .smoothing = 0.1),
+        PAIRS(5, .weights = {[TERM_SIGMOID] = 1}, .beta = 500), /* whose exponentials are beyond a double */
+        PAIRS(5, .weights = {[TERM_SIGMOID] = 0.8, [TERM_BCO_PAIR] = 0.2, [TERM_SFT] = 1}, .beta = 0.4,
+              .mean_reward = 0.3),
+        PAIRS(5, .weights = {[TERM_HINGE] = 2, [TERM_SFT] = 0.5}, .beta = 0.7, .length_power = 0.5),
+        PAIRS(5, .weights = {[TERM_IPO] = 1}, .beta = 0.2, .per_label = true),
+        PAIRS(5, .weights = {[TERM_SIGMOID] = 1}, .beta = 2, .margin = 1, .per_label = true),
+        PAIRS(5, .weights = {[TERM_ODDS_RATIO] = 1, [TERM_SFT] = 1}, .beta = 0.6, .per_label = true, .length_power = 1),
+        PAIRS(0, .weights = {[TERM_SIGMOID] = 1}, .beta = 0.1),
+    };
+    CHECK_SHAPES(check_pair_weights, shapes);
 }

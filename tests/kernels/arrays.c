@@ -104,8 +104,8 @@ KERNEL_TEST(sum_squares) {
 
 typedef struct {
     Type out_type;
-    int64_t count, width;
-    bool to, from, accumulate;
+    int64_t count, width, out_stride, in_stride;
+    bool to, from, weighted, accumulate;
 } MoveShape;
 
 static void check_move_rows(MoveShape s) {
@@ -115,7 +115,9 @@ static void check_move_rows(MoveShape s) {
         from[i] = s.from ? below(rows) : i;
         target -= below(3); /* falling, with repeats and gaps */
     }
-    Tensor *in = input(tested_type(), rows, s.width, 0), *out = input(s.out_type, rows, s.width, 0);
+    int64_t in_stride = max64(s.in_stride, s.width), out_stride = max64(s.out_stride, s.width);
+    Tensor *in = input(tested_type(), rows, s.width, s.in_stride);
+    Tensor *out = input(s.out_type, rows, s.width, s.out_stride);
     MoveRowsArgs a = {.out_type = s.out_type,
                       .in_type = in->type,
                       .out = out->device,
@@ -124,14 +126,19 @@ static void check_move_rows(MoveShape s) {
                       .from = NULL,
                       .count = s.count,
                       .width = s.width,
+                      .out_stride = s.out_stride,
+                      .in_stride = s.in_stride,
                       .accumulate = s.accumulate};
     if (s.to) a.to = bytes(to, 4 * s.count)->device;
     if (s.from) a.from = bytes(from, 4 * s.count)->device;
+    Tensor *weights = s.weighted ? input(TYPE_F32, 1, s.count, 0) : NULL;
+    if (weights) a.weights = weights->device;
     RUN(move_rows, &a);
     for (int64_t i = 0; i < s.count; i++)
         for (int64_t c = 0; c < s.width; c++) {
-            double *want = &out->want[to[i] * s.width + c];
-            *want = (s.accumulate || (i > 0 && to[i] == to[i - 1]) ? *want : 0) + in->in[from[i] * s.width + c];
+            double *want = &out->want[to[i] * out_stride + c];
+            double term = (weights ? weights->in[i] : 1) * in->in[from[i] * in_stride + c];
+            *want = (s.accumulate || (i > 0 && to[i] == to[i - 1]) ? *want : 0) + term;
         }
     free(to);
     verify();
@@ -144,6 +151,12 @@ KERNEL_TEST(move_rows) {
         {.out_type = TYPE_BF16, .count = 40, .width = 64, .to = true},
         {.out_type = TYPE_BF16, .count = 40, .width = 7, .to = true, .from = true, .accumulate = true},
         {.out_type = TYPE_F32, .count = 3, .width = 4101, .accumulate = true},
+        {.out_type = TYPE_BF16, .count = 61, .width = 72, .to = true, .from = true, .weighted = true},
+        {.out_type = TYPE_F32, .count = 23, .width = 13, .to = true, .weighted = true, .accumulate = true},
+        {.out_type = TYPE_BF16, .count = 33, .width = 64, .out_stride = 200, .in_stride = 72},
+        {.out_type = TYPE_BF16, .count = 21, .width = 2, .out_stride = 7, .to = true, .accumulate = true},
+        {.out_type = TYPE_F32, .count = 21, .width = 11, .in_stride = 13, .from = true},
+        {.out_type = TYPE_F32, .count = 1, .width = 9, .weighted = true},
         {.out_type = TYPE_F32, .count = 1, .width = 1, .to = true, .from = true},
         {.out_type = TYPE_F32, .count = 0, .width = 8, .to = true, .from = true},
     };
@@ -154,7 +167,8 @@ static void check_patches(PatchesArgs a) {
     int64_t count = a.tiles * a.size * a.size * 3, p = a.patch, grid = a.size / p;
     uint8_t *pixels = NEW(uint8_t, count);
     for (int64_t i = 0; i < count; i++) pixels[i] = below(256);
-    Tensor *out = output(tested_type(), a.tiles * grid * grid * 3 * p * p);
+    a.frames = max64(a.frames, 1);
+    Tensor *out = output(tested_type(), a.tiles * grid * grid * 3 * a.frames * p * p);
     a.type = out->type;
     a.out = out->device;
     a.pixels = bytes(pixels, count)->device;
@@ -166,10 +180,13 @@ static void check_patches(PatchesArgs a) {
     for (int64_t i = 0; i < count; i++) {
         int64_t c = i % 3, x = i / 3 % a.size, y = i / 3 / a.size % a.size, tile = i / 3 / a.size / a.size;
         if (x >= grid * p || y >= grid * p) continue;
-        int64_t at = ((((tile * grid + y / p) * grid + x / p) * 3 + c) * p + y % p) * p + x % p;
+        int64_t plane = (((tile * grid + y / p) * grid + x / p) * 3 + c) * a.frames;
         float value = ((float)pixels[i] / 255 - a.mean[c]) / a.std[c];
-        out->want[at] = a.type == TYPE_F32 ? value : bf16_to_float(float_to_bf16(value));
-        assert_true(out->got[at] == out->want[at]);
+        for (int64_t frame = 0; frame < a.frames; frame++) {
+            int64_t at = ((plane + frame) * p + y % p) * p + x % p;
+            out->want[at] = a.type == TYPE_F32 ? value : bf16_to_float(float_to_bf16(value));
+            assert_true(out->got[at] == out->want[at]);
+        }
     }
     free(pixels);
     verify();
@@ -177,9 +194,13 @@ static void check_patches(PatchesArgs a) {
 
 KERNEL_TEST(patches) {
     static const PatchesArgs shapes[] = {
-        {.tiles = 2, .size = 9, .patch = 3},   {.tiles = 4, .size = 56, .patch = 14},
-        {.tiles = 3, .size = 48, .patch = 14}, {.tiles = 2, .size = 5, .patch = 14},
-        {.tiles = 1, .size = 1, .patch = 1},   {.tiles = 0, .size = 28, .patch = 14},
+        {.tiles = 2, .size = 9, .patch = 3},
+        {.tiles = 4, .size = 56, .patch = 14},
+        {.tiles = 3, .size = 48, .patch = 14},
+        {.tiles = 2, .size = 5, .patch = 14},
+        {.tiles = 1, .size = 1, .patch = 1},
+        {.tiles = 0, .size = 28, .patch = 14},
+        {.tiles = 3, .size = 32, .patch = 16, .frames = 2},
     };
     CHECK_SHAPES(check_patches, shapes);
 }

@@ -8,13 +8,16 @@ enum { MOST_SEQUENCES = 6 };
 typedef struct {
     int64_t heads, kv_heads, head_dim, sequences, lengths[MOST_SEQUENCES];
     bool causal;
-    double size; /* of q and k; larger values make the softmax sharp */
+    double size;           /* of q and k; larger values make the softmax sharp */
+    int64_t window, block; /* with a window there are intervals, and every other block of rows sees all of itself */
+    float scale;           /* 0 for 1 / sqrt(head_dim) */
 } Shape;
 
 typedef struct {
     AttentionArgs a;
     int32_t starts[MOST_SEQUENCES + 1];
-    Tensor *qk, *v, *out, *d_out;
+    Interval *intervals; /* (rows), whether or not the kernel is given them */
+    Tensor *qk, *v, *out, *lse, *d_out;
 } Case;
 
 /* One head of one row, and the rows that it sees. Places are indices into the tensors. */
@@ -27,11 +30,12 @@ static Query query_at(const Case *t, int64_t index) {
     const AttentionArgs *a = &t->a;
     int64_t row = index / a->heads, head = index % a->heads, kv_head = head / (a->heads / a->kv_heads), s = 0;
     while (t->starts[s + 1] <= row) s++;
+    int64_t first = t->starts[s] + t->intervals[row].first;
     return (Query){.q = row * a->qk_stride + head * a->head_dim,
                    .out = index * a->head_dim,
-                   .k = t->starts[s] * a->qk_stride + (a->heads + kv_head) * a->head_dim,
-                   .v = t->starts[s] * a->v_stride + kv_head * a->head_dim,
-                   .keys = (a->causal ? row + 1 : t->starts[s + 1]) - t->starts[s]};
+                   .k = first * a->qk_stride + (a->heads + kv_head) * a->head_dim,
+                   .v = first * a->v_stride + kv_head * a->head_dim,
+                   .keys = t->intervals[row].end - t->intervals[row].first};
 }
 
 static double dot(const double *x, const double *y, int64_t n) {
@@ -47,7 +51,7 @@ static void add_multiple(double *sum, double factor, const double *x, int64_t n)
 static double *probabilities(const Case *t, Query query) {
     double *p = NEW(double, query.keys), sum = 0, *qk = t->qk->in;
     for (int64_t j = 0; j < query.keys; j++) {
-        p[j] = exp(dot(qk + query.q, qk + query.k + j * t->a.qk_stride, t->a.head_dim) / sqrt(t->a.head_dim));
+        p[j] = exp(dot(qk + query.q, qk + query.k + j * t->a.qk_stride, t->a.head_dim) * t->a.scale);
         sum += p[j];
     }
     for (int64_t j = 0; j < query.keys; j++) p[j] /= sum;
@@ -75,7 +79,7 @@ static void backward(const Case *t, double *d_qk, double *d_v) {
         double *p = probabilities(t, query);
         for (int64_t j = 0; j < query.keys; j++) {
             int64_t k = query.k + j * t->a.qk_stride, v = query.v + j * t->a.v_stride;
-            double d_score = p[j] * (dot(d_out, t->v->in + v, d) - mean) / sqrt(d);
+            double d_score = p[j] * (dot(d_out, t->v->in + v, d) - mean) * t->a.scale;
             add_multiple(d_v + v, p[j], d_out, d);
             add_multiple(d_qk + query.q, d_score, t->qk->in + k, d);
             add_multiple(d_qk + k, d_score, t->qk->in + query.q, d);
@@ -96,18 +100,27 @@ static Tensor columns_of(const Tensor *d_qkv, const AttentionArgs *a, const Tens
     return part;
 }
 
-static void check_backward(Case *t, Shape s, Tensor *lse) {
+/* Returns d_qkv. */
+static Tensor *run_backward(Case *t) {
     AttentionArgs *a = &t->a;
     int64_t q_width = a->heads * a->head_dim, v_width = a->kv_heads * a->head_dim, qk_width = q_width + v_width;
     a->d_stride = qk_width + v_width + 8;
     t->d_out = input(a->type, a->rows, q_width, 0);
-    Tensor *d_qkv = output(a->type, a->rows * a->d_stride), *d_scratch = bytes(NULL, lse->count);
+    Tensor *d_qkv = output(a->type, a->rows * a->d_stride), *d_scratch = bytes(NULL, t->lse->count);
     a->d_out = t->d_out->device;
     a->d_scratch = d_scratch->device;
     a->d_q = d_qkv->device;
     a->d_k = element_at(a->d_q, q_width, a->type);
     a->d_v = element_at(a->d_q, qk_width, a->type);
     RUN(attention_backward, a);
+    d_scratch->written = true;
+    return d_qkv;
+}
+
+static void check_backward(Case *t, Shape s) {
+    Tensor *d_qkv = run_backward(t);
+    const AttentionArgs *a = &t->a;
+    int64_t qk_width = a->qk_stride, v_width = a->kv_heads * a->head_dim;
     double *d_qk = NEW(double, t->qk->count + t->v->count), *d_v = d_qk + t->qk->count;
     backward(t, d_qk, d_v);
     for (int64_t r = 0; r < a->rows; r++) {
@@ -116,7 +129,6 @@ static void check_backward(Case *t, Shape s, Tensor *lse) {
     }
     free(d_qk);
     d_qkv->slack = slack_of(s);
-    d_scratch->written = true;
     verify();
     Tensor got_qk = columns_of(d_qkv, a, t->qk, 0, qk_width), got_v = columns_of(d_qkv, a, t->v, qk_width, v_width);
     verify_slope(forward, t, t->d_out, t->qk, &got_qk, false);
@@ -125,7 +137,13 @@ static void check_backward(Case *t, Shape s, Tensor *lse) {
     free(got_v.got);
 }
 
-static void check_attention(Shape s) {
+static Interval keys_seen(Shape s, int64_t query, int64_t length) {
+    if (!s.window) return (Interval){0, s.causal ? query + 1 : length};
+    int64_t end = s.block && query / s.block % 2 ? round_up(query + 1, s.block) : query + 1;
+    return (Interval){max64(0, query + 1 - s.window), min64(end, length)};
+}
+
+static Case make_case(Shape s) {
     Case t = {.a = {.type = tested_type(),
                     .sequences = s.sequences,
                     .heads = s.heads,
@@ -137,26 +155,49 @@ static void check_attention(Shape s) {
         t.starts[i + 1] = a->rows;
         a->longest = max64(a->longest, s.lengths[i]);
     }
+    t.intervals = NEW(Interval, a->rows);
+    for (int i = 0; i < s.sequences; i++)
+        for (int64_t j = 0; j < s.lengths[i]; j++) t.intervals[t.starts[i] + j] = keys_seen(s, j, s.lengths[i]);
+    if (s.window) a->intervals = bytes(t.intervals, a->rows * (int64_t)sizeof(Interval))->device;
     a->head_dim = s.head_dim;
+    a->scale = s.scale ? s.scale : 1 / sqrtf((float)s.head_dim);
     a->qk_stride = (s.heads + s.kv_heads) * s.head_dim;
     a->v_stride = a->qk_stride + s.kv_heads * s.head_dim;
     t.qk = input(a->type, a->rows, a->qk_stride, 0);
     t.v = input(a->type, a->rows, s.kv_heads * s.head_dim, a->v_stride);
     multiply_input(t.qk, s.size, 0);
     t.out = output(a->type, a->rows * s.heads * s.head_dim);
-    Tensor *lse = bytes(NULL, 4 * s.heads * a->rows);
+    t.lse = bytes(NULL, 4 * s.heads * a->rows);
     a->q = t.qk->device;
     a->k = element_at(a->q, s.heads * s.head_dim, a->type);
     a->v = t.v->device;
     a->out = t.out->device;
-    a->lse = lse->device;
+    a->lse = t.lse->device;
     a->starts = bytes(t.starts, 4 * (s.sequences + 1))->device;
-    RUN(attention, a);
+    return t;
+}
+
+static void check_attention(Shape s) {
+    Case t = make_case(s);
+    RUN(attention, &t.a);
     forward(&t, t.out->want);
     t.out->slack = slack_of(s);
-    lse->written = true;
+    t.lse->written = true;
     verify();
-    check_backward(&t, s, lse);
+    check_backward(&t, s);
+    free(t.intervals);
+}
+
+/* A weight of 0 times a NaN is a NaN, so one in the first value would reach every row if it were only masked. */
+static void check_far_keys_are_skipped(Shape s) {
+    Case t = make_case(s);
+    set(t.v, 0, NAN);
+    RUN(attention, &t.a);
+    Tensor *d_qkv = run_backward(&t);
+    assert_true(isnan(t.out->got[0]) && isnan(d_qkv->got[0]));
+    int64_t last = t.a.rows - 1;
+    assert_true(isfinite(t.out->got[last * s.head_dim]) && isfinite(d_qkv->got[last * t.a.d_stride]));
+    free(t.intervals);
 }
 
 KERNEL_TEST(attention) {
@@ -176,14 +217,45 @@ KERNEL_TEST(attention) {
         {.heads = 1, .kv_heads = 1, .head_dim = 128, .sequences = 1, .lengths = {1}, .causal = true, .size = 1},
         {.heads = 1, .kv_heads = 1, .head_dim = 128, .sequences = 2, .lengths = {3, 260}, .causal = true, .size = 2},
         {.heads = 2, .kv_heads = 1, .head_dim = 64, .sequences = 0, .lengths = {0}, .causal = true, .size = 1},
-    };
-    static const Shape any_head[] = {
         {.heads = 3, .kv_heads = 1, .head_dim = 5, .sequences = 2, .lengths = {9, 4}, .size = 1},
+        {.heads = 2, .kv_heads = 2, .head_dim = 72, .sequences = 2, .lengths = {131, 6}, .size = 1},
+        {.heads = 2, .kv_heads = 1, .head_dim = 256, .sequences = 2, .lengths = {70, 3}, .causal = true, .size = 1},
+        {.heads = 1,
+         .kv_heads = 1,
+         .head_dim = 256,
+         .sequences = 1,
+         .lengths = {99},
+         .size = 1,
+         .window = 20,
+         .block = 9},
+        {.heads = 2,
+         .kv_heads = 1,
+         .head_dim = 64,
+         .sequences = 2,
+         .lengths = {5, 290},
+         .size = 1,
+         .window = 110,
+         .block = 50,
+         .scale = 0.2f},
+        {.heads = 1, .kv_heads = 1, .head_dim = 128, .sequences = 1, .lengths = {140}, .size = 1, .window = 2},
+    };
+    static const Shape long_ones[] = {
+        {.heads = 2,
+         .kv_heads = 1,
+         .head_dim = 4,
+         .sequences = 2,
+         .lengths = {7, 2400},
+         .size = 1,
+         .window = 250,
+         .block = 100},
         {.heads = 2, .kv_heads = 1, .head_dim = 6, .sequences = 2, .lengths = {3, 1250}, .causal = true, .size = 1},
         {.heads = 1, .kv_heads = 1, .head_dim = 3, .sequences = 1, .lengths = {1201}, .size = 2},
         {.heads = 6, .kv_heads = 2, .head_dim = 80, .sequences = 2, .lengths = {97, 20}, .causal = true, .size = 1},
         {.heads = 2, .kv_heads = 2, .head_dim = 1, .sequences = 1, .lengths = {30}, .causal = true, .size = 1},
     };
+    static const Shape windowed = {
+        .heads = 1, .kv_heads = 1, .head_dim = 64, .sequences = 1, .lengths = {200}, .size = 1, .window = 5};
     CHECK_SHAPES(check_attention, shapes);
-    if (on_cpu()) CHECK_SHAPES(check_attention, any_head);
+    for (begin_variants(1); next_variant();) check_far_keys_are_skipped(windowed);
+    if (on_cpu()) CHECK_SHAPES(check_attention, long_ones);
 }

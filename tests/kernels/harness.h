@@ -18,7 +18,7 @@ typedef struct {
 } Tensor;
 
 const Backend *backend(void);
-bool on_cpu(void); /* which takes any head size, and is quick enough for large shapes */
+bool on_cpu(void); /* which is quick enough for large shapes */
 
 /* A case runs in both types, aligned and not. The first of a list of shapes also runs with a NaN in each input in turn,
  * which must reach every result that it reaches in the reference. */
@@ -79,7 +79,7 @@ void blank_rows(Tensor *t, int64_t first_row, int64_t stride); /* NaN from that 
 #define KERNEL_TESTS(X) \
     X(sum) X(take_parts) X(column_sums) X(sum_squares) X(move_rows) X(patches) X(adamw) X(linear) X(grouped_linear) \
     X(residual) X(norm) X(rope) X(attention) X(gelu) X(tanh_gelu) X(swiglu) X(dropout) X(cross_entropy) \
-    X(predictions) X(route) X(sort_routes) X(permute)
+    X(predictions) X(route) X(sort_routes) X(permute) X(gate) X(convolution) X(delta_rule) X(pair_weights)
 // clang-format on
 #define DECLARE_TEST(name) void test_##name(void **state);
 KERNEL_TESTS(DECLARE_TEST)

@@ -127,6 +127,8 @@ KERNEL_TEST(grouped_linear) {
          .window = {.tokens = 190, .k = 2, .all_experts = 5, .experts = 5}},
         {{.rows = 70, .in = 136, .out = 64, .scale = 1, .expert_stride = 8704},
          .window = {.tokens = 90, .k = 3, .all_experts = 8, .first_expert = 2, .experts = 4, .first = 30}},
+        {{.rows = 300, .in = 328, .out = 264, .x_stride = 336, .scale = 0.5f, .expert_stride = 86600},
+         .window = {.tokens = 200, .k = 2, .all_experts = 5, .experts = 5, .first = 110}},
         {{.rows = 50,
           .in = 8,
           .out = 24,

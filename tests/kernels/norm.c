@@ -82,17 +82,17 @@ static Statistics statistics_of(const double *x, int64_t n, double epsilon, bool
 
 /* One row's gradient: adds to d_x and to d_weight. */
 static void norm_gradient(double *d_x, double *d_weight, const double *d_y, const double *x, const double *weight,
-                          int64_t n, double epsilon, bool rms) {
+                          double offset, int64_t n, double epsilon, bool rms) {
     Statistics s = statistics_of(x, n, epsilon, rms);
     double mean = 0, along = 0;
     for (int64_t c = 0; c < n; c++) {
-        mean += rms ? 0 : d_y[c] * weight[c] / (double)n;
-        along += d_y[c] * weight[c] * (x[c] - s.mean) * s.factor / (double)n;
+        mean += rms ? 0 : d_y[c] * (weight[c] + offset) / (double)n;
+        along += d_y[c] * (weight[c] + offset) * (x[c] - s.mean) * s.factor / (double)n;
     }
     for (int64_t c = 0; c < n; c++) {
         double unit = (x[c] - s.mean) * s.factor;
         if (d_weight) d_weight[c] += d_y[c] * unit;
-        d_x[c] += s.factor * (d_y[c] * weight[c] - mean - unit * along);
+        d_x[c] += s.factor * (d_y[c] * (weight[c] + offset) - mean - unit * along);
     }
 }
 
@@ -114,7 +114,8 @@ static void norm_forward(const void *tensors, double *y) {
     for (int64_t at = 0; at < t->a.rows * t->stride; at += t->stride) {
         Statistics s = statistics_of(t->x_values + at, t->a.width, t->a.epsilon, t->a.rms);
         for (int64_t c = 0; c < t->a.width; c++)
-            y[at + c] = (t->x_values[at + c] - s.mean) * s.factor * t->weight->in[c] + (t->a.rms ? 0 : t->bias->in[c]);
+            y[at + c] = (t->x_values[at + c] - s.mean) * s.factor * (t->weight->in[c] + t->a.weight_offset) +
+                        (t->a.rms ? 0 : t->bias->in[c]);
     }
 }
 
@@ -133,7 +134,7 @@ static void check_norm_backward(NormCase *t, NormShape s) {
     for (int64_t at = 0; at < a->rows * t->stride; at += t->stride) {
         if (!a->accumulate) memset(d_x->want + at, 0, a->width * sizeof(double));
         norm_gradient(d_x->want + at, s.frozen ? NULL : d_weight->want, d_y->in + at, t->x->in + at, t->weight->in,
-                      a->width, a->epsilon, a->rms);
+                      a->weight_offset, a->width, a->epsilon, a->rms);
         for (int64_t c = 0; c < a->width && a->d_bias; c++) d_bias->want[c] += d_y->in[at + c];
     }
     verify();
@@ -177,6 +178,7 @@ KERNEL_TEST(norm) {
         {.a = {.rows = 33, .width = 64}, .fused = true, .in_place = true},
         {.a = {.rows = 9, .width = 48, .stride = 144, .rms = true}, .in_place = true},
         {.a = {.rows = 3, .width = 3200, .rms = true}, .frozen = true},
+        {.a = {.rows = 6, .width = 75, .weight_offset = 1, .rms = true}, .fused = true},
         {.a = {.rows = 2, .width = 12800}},
         {.a = {.rows = 4, .width = 256}, .offset = 12},
         {.a = {.rows = 1, .width = 3}, .fused = true},
@@ -187,25 +189,32 @@ KERNEL_TEST(norm) {
 
 typedef struct {
     RopeArgs a;
-    bool normed, frozen;
+    bool normed, frozen, in_order;
 } RopeShape;
 
-enum { POSITIONS = 11, MOST_ROPE_ROWS = 160, WIDEST_HEAD = 128 };
+enum { POSITIONS = 11, MOST_ROPE_ROWS = 160, WIDEST_HEAD = 256 };
 
 typedef struct {
     RopeArgs a;
     int64_t qk_stride; /* of the reference's result */
+    int64_t gates;     /* heads of them in a row of qkv */
     Tensor *qkv, *weights[2], *cos_sin;
     int32_t positions[MOST_ROPE_ROWS];
 } RopeCase;
 
 static void turn(const RopeCase *t, double *y, const double *x, int64_t row, double direction) {
-    int64_t half = t->a.head_dim / 2;
-    const double *cosines = t->cos_sin->in + t->positions[row] * t->a.head_dim, *sines = cosines + half;
+    int64_t half = t->a.rotary_dim / 2;
+    const double *cosines = t->cos_sin->in + t->positions[row] * t->a.rotary_dim, *sines = cosines + half;
+    memcpy(y, x, t->a.head_dim * sizeof *x);
     for (int64_t j = 0; j < half; j++) {
         y[j] = x[j] * cosines[j] - direction * x[j + half] * sines[j];
         y[j + half] = x[j + half] * cosines[j] + direction * x[j] * sines[j];
     }
+}
+
+static int64_t head_in_qkv(const RopeCase *t, int64_t row, int64_t head) {
+    int64_t before = head < t->gates ? 2 * head : t->gates + head;
+    return (row * (t->a.heads + t->gates + 2 * t->a.kv_heads) + before) * t->a.head_dim;
 }
 
 static void rope_forward(const void *tensors, double *qk) {
@@ -213,19 +222,22 @@ static void rope_forward(const void *tensors, double *qk) {
     int64_t d = t->a.head_dim;
     for (int64_t r = 0; r < t->a.rows; r++)
         for (int64_t head = 0; head < t->a.heads + t->a.kv_heads; head++) {
-            const double *x = t->qkv->in + (r * (t->a.heads + 2 * t->a.kv_heads) + head) * d;
+            const double *x = t->qkv->in + head_in_qkv(t, r, head);
             double normed[WIDEST_HEAD] = {0}, factor = statistics_of(x, d, t->a.epsilon, true).factor;
-            for (int64_t c = 0; c < d; c++) normed[c] = x[c] * factor * t->weights[head >= t->a.heads]->in[c];
+            for (int64_t c = 0; c < d; c++)
+                normed[c] = x[c] * factor * (t->weights[head >= t->a.heads]->in[c] + t->a.weight_offset);
             turn(t, qk + r * t->qk_stride + head * d, t->a.q_weight ? normed : x, r, 1);
         }
 }
 
 static void check_rope_backward(RopeCase *t, bool frozen) {
     RopeArgs *a = &t->a;
-    int64_t d = a->head_dim, used = (a->heads + a->kv_heads) * d, width = used + a->kv_heads * d;
+    int64_t d = a->head_dim, used = (a->heads + t->gates + a->kv_heads) * d, width = used + a->kv_heads * d;
     Tensor *d_qkv = input(a->type, a->rows, used, width);
     Tensor *d_weights[] = {input(TYPE_F32, 1, d, 0), input(TYPE_F32, 1, d, 0)};
+    Tensor *d_q = input(a->type, a->rows, t->gates * d, width);
     a->d_qkv = d_qkv->device;
+    a->d_q = d_q->device;
     t->qk_stride = width;
     if (a->q_weight && !frozen) {
         a->d_q_weight = d_weights[0]->device;
@@ -233,16 +245,19 @@ static void check_rope_backward(RopeCase *t, bool frozen) {
     }
     RUN(rope_backward, a);
     for (int64_t r = 0; r < a->rows; r++)
-        for (int64_t head = 0, at = r * width; head < a->heads + a->kv_heads; head++, at += d) {
+        for (int64_t head = 0; head < a->heads + a->kv_heads; head++) {
+            int64_t at = head_in_qkv(t, r, head);
+            const double *given = head < t->gates ? d_q->in + r * width + head * d : d_qkv->in + at;
             double turned[WIDEST_HEAD] = {0};
             bool key = head >= a->heads;
             memset(d_qkv->want + at, 0, d * sizeof(double));
-            turn(t, a->q_weight ? turned : d_qkv->want + at, d_qkv->in + at, r, -1);
+            turn(t, a->q_weight ? turned : d_qkv->want + at, given, r, -1);
             if (a->q_weight)
                 norm_gradient(d_qkv->want + at, frozen ? NULL : d_weights[key]->want, turned, t->qkv->in + at,
-                              t->weights[key]->in, d, a->epsilon, true);
+                              t->weights[key]->in, a->weight_offset, d, a->epsilon, true);
         }
     verify();
+    if (a->gated) return; /* the slopes need the result's gradient in one tensor */
     verify_slope(rope_forward, t, d_qkv, t->qkv, d_qkv, false);
     for (int i = 0; i < 2 && !frozen; i++) verify_slope(rope_forward, t, d_qkv, t->weights[i], d_weights[i], true);
 }
@@ -250,21 +265,19 @@ static void check_rope_backward(RopeCase *t, bool frozen) {
 static void check_rope(RopeShape s) {
     RopeCase t = {.a = s.a, .qk_stride = (s.a.heads + s.a.kv_heads) * s.a.head_dim};
     RopeArgs *a = &t.a;
-    if (!on_cpu() && a->head_dim % 64) {
-        a->head_dim = 64;
-        t.qk_stride = (a->heads + a->kv_heads) * 64;
-    }
     a->type = tested_type();
     a->epsilon = 1e-3f;
-    t.qkv = input(a->type, a->rows, t.qk_stride + a->kv_heads * a->head_dim, 0);
+    if (!a->rotary_dim) a->rotary_dim = a->head_dim;
+    t.gates = a->gated ? a->heads : 0;
+    t.qkv = input(a->type, a->rows, t.qk_stride + (t.gates + a->kv_heads) * a->head_dim, 0);
     for (int i = 0; i < 2; i++) t.weights[i] = input(a->type, 1, a->head_dim, 0);
-    t.cos_sin = input(TYPE_F32, POSITIONS, a->head_dim, 0);
-    for (int64_t r = 0; r < a->rows; r++) t.positions[r] = below(POSITIONS);
+    t.cos_sin = input(TYPE_F32, POSITIONS, a->rotary_dim, 0);
+    for (int64_t r = 0; r < a->rows; r++) t.positions[r] = s.in_order ? r : below(POSITIONS);
     Tensor *qk = output(a->type, a->rows * t.qk_stride);
     a->qk = qk->device;
     a->qkv = t.qkv->device;
     a->cos_sin = t.cos_sin->device;
-    a->positions = bytes(t.positions, 4 * a->rows)->device;
+    if (!s.in_order) a->positions = bytes(t.positions, 4 * a->rows)->device;
     if (s.normed) {
         a->q_weight = t.weights[0]->device;
         a->k_weight = t.weights[1]->device;
@@ -280,7 +293,12 @@ KERNEL_TEST(rope) {
         {.a = {.rows = 5, .heads = 3, .kv_heads = 1, .head_dim = 10}, .normed = true},
         {.a = {.rows = 131, .heads = 4, .kv_heads = 2, .head_dim = 64}, .normed = true},
         {.a = {.rows = 9, .heads = 2, .kv_heads = 2, .head_dim = 128}, .normed = true, .frozen = true},
+        {.a = {.rows = 21, .heads = 2, .kv_heads = 1, .head_dim = 256, .weight_offset = 1}, .normed = true},
+        {.a = {.rows = 19, .heads = 4, .kv_heads = 2, .head_dim = 256, .rotary_dim = 64, .gated = true},
+         .normed = true},
+        {.a = {.rows = 6, .heads = 2, .kv_heads = 1, .head_dim = 40, .rotary_dim = 10}, .normed = true},
         {.a = {.rows = 9, .heads = 7, .kv_heads = 1, .head_dim = 64}},
+        {.a = {.rows = POSITIONS, .heads = 2, .kv_heads = 2, .head_dim = 72}, .in_order = true},
         {.a = {.rows = 1, .heads = 1, .kv_heads = 1, .head_dim = 2}},
         {.a = {.rows = 0, .heads = 2, .kv_heads = 1, .head_dim = 64}, .normed = true},
     };

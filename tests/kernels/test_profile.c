@@ -3,7 +3,7 @@
 
 #include "kernels/profile.h"
 
-/* Two steps, said to have taken a millisecond together. */
+/* A slow first step and two more, each followed by work that is no part of it. */
 static int print_profile(void) {
     const Backend *backend = profile_wrap(cpu_backend(1, 1));
     static float x[1000 * 10], weight[2 * 50 * 10], y[1000 * 50];
@@ -15,14 +15,15 @@ static int print_profile(void) {
     LinearArgs grouped = plain;
     grouped.routes = &routes;
     grouped.expert_stride = 500;
-    backend->fill(y, 0, sizeof y, NULL);
-    profile_reset();
-    for (int step = 0; step < 2; step++) {
+    for (int step = 0; step < 3; step++) {
+        profile_begin_step();
         backend->linear(&plain, NULL);
         backend->linear(&grouped, NULL);
-        profile_add("data wait", 0.25e-3);
+        profile_add("data wait", step ? 0.25e-3 : 1);
+        profile_end_step(step ? 0.5e-3 : 2);
+        backend->fill(y + 1, 0, sizeof *y, NULL);
     }
-    profile_print(2, 1e-3);
+    profile_print();
     return y[0] != 15;
 }
 

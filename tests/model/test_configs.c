@@ -1,4 +1,4 @@
-/* What Llama's and SmolVLM's files may say, which flags suit them, and how the template is chosen. */
+/* What the families' files may say, which flags suit them, and how the template is chosen. */
 #include "model/families/common.h"
 #include "model/families/families.h"
 #include "tests/support/training.h"
@@ -30,6 +30,9 @@ static const char *changed(const char *fixture, const char *file, const char *ch
 static void what_is_not_implemented_is_refused_by_name(void **state) {
     (void)state;
     static const char *const cases[][4] = {
+        {INTERNVL2_5_FIXTURE, "config.json", "{'template': 'internlm2-chat'}", "template is \"internlm2-chat\""},
+        {INTERNVL2_5_FIXTURE, "config.json", "{'llm_config': {'model_type': 'llama'}}", "qwen3_moe or internlm2"},
+        {INTERNVL2_5_FIXTURE, "config.json", "{'llm_config': {'rope_scaling': {'type': 'linear'}}}", "\"linear\""},
         {LLAMA_FIXTURE, "config.json", "{'attention_bias': true}", "attention_bias is true"},
         {LLAMA_FIXTURE, "config.json", "{'mlp_bias': true}", "mlp_bias is true"},
         {LLAMA_FIXTURE, "config.json", "{'hidden_act': 'gelu'}", "hidden_act is \"gelu\""},
@@ -44,6 +47,47 @@ static void what_is_not_implemented_is_refused_by_name(void **state) {
         {LLAMA_FIXTURE, "config.json", "{'model_type': 'mistral'}", "llama, idefics3"},
         {SMOLVLM_FIXTURE, "config.json", "{'text_config': {'model_type': 'qwen2'}}", "text_config.model_type"},
         {SMOLVLM_FIXTURE, "config.json", "{'vision_config': {'hidden_act': 'gelu'}}", "vision_config.hidden_act"},
+        {GEMMA_FIXTURE, "config.json", "{'text_config': {'attention_bias': true}}", "attention_bias is true"},
+        {GEMMA_FIXTURE, "config.json", "{'text_config': {'use_bidirectional_attention': true}}", "attention is true"},
+        {GEMMA_FIXTURE, "config.json", "{'text_config': {'attn_logit_softcapping': 50}}", "softcapping is 50"},
+        {GEMMA_FIXTURE, "config.json", "{'text_config': {'final_logit_softcapping': 30}}", "softcapping is 30"},
+        {GEMMA_FIXTURE, "config.json", "{'text_config': {'hidden_activation': 'silu'}}", "hidden_activation"},
+        {GEMMA_FIXTURE, "config.json", "{'text_config': {'layer_types': ['full_attention']}}", "every layer"},
+        {GEMMA_FIXTURE, "config.json", "{'text_config': {'layer_types': ['full_attention', 3]}}", "each must be"},
+        {GEMMA_FIXTURE, "config.json", "{'text_config': {'rope_scaling': {'type': 'yarn'}}}", "type is \"yarn\""},
+        {GEMMA_FIXTURE, "config.json", "{'text_config': {'rope_parameters': {'rope_theta': 5}}}", "must be under"},
+        {GEMMA_FIXTURE, "config.json",
+         "{'text_config': {'rope_parameters': {'sliding_attention': {'rope_type': 'linear'}}}}",
+         "sliding_attention.rope_type"},
+        {GEMMA_FIXTURE, "config.json", "{'vision_config': {'vision_use_head': true}}", "vision_use_head is true"},
+        {GEMMA_FIXTURE, "config.json", "{'mm_tokens_per_image': 16}", "mm_tokens_per_image is 16"},
+        {GEMMA_FIXTURE, "processor_config.json", "{'image_seq_length': 4}", "image_seq_length is 4"},
+        {GEMMA_FIXTURE, "preprocessor_config.json", "{'do_pan_and_scan': true}", "do_pan_and_scan is true"},
+        {GEMMA_FIXTURE, "preprocessor_config.json", "{'size': {'width': 96}}", "image_size, 48"},
+        {QWEN_VL_FIXTURE, "config.json", "{'text_config': {'attention_bias': true}}", "attention_bias is true"},
+        {QWEN_VL_FIXTURE, "config.json", "{'text_config': {'rope_scaling': {'rope_type': 'yarn'}}}", "\"yarn\""},
+        {QWEN_VL_FIXTURE, "config.json", "{'text_config': {'rope_parameters': {'mrope_section': [8, 8]}}}", "three"},
+        {QWEN_VL_FIXTURE, "config.json", "{'vision_config': {'deepstack_visual_indexes': [1, 0]}}", "rising order"},
+        {QWEN_VL_FIXTURE, "config.json", "{'vision_config': {'deepstack_visual_indexes': [3]}}", "of the tower"},
+        {QWEN_VL_FIXTURE, "config.json", "{'vision_config': {'deepstack_visual_indexes': [-1]}}", "0 or more"},
+        {QWEN_VL_FIXTURE, "config.json", "{'text_config': {'num_hidden_layers': 1}}", "outnumber"},
+        {QWEN_VL_FIXTURE, "config.json", "{'vision_config': {'num_position_embeddings': 24}}", "a square"},
+        {QWEN_VL_FIXTURE, "config.json", "{'vision_config': {'num_heads': 4}}", "num_heads is 4"},
+        {QWEN_VL_FIXTURE, "config.json", "{'vision_config': {'out_hidden_size': 32}}", "out_hidden_size is 32"},
+        {QWEN_VL_FIXTURE, "config.json", "{'vision_config': {'hidden_act': 'silu'}}", "vision_config.hidden_act"},
+        {QWEN_VL_FIXTURE, "preprocessor_config.json", "{'patch_size': 14}", "patch_size is 14"},
+        {QWEN_VL_FIXTURE, "preprocessor_config.json", "{'resample': 2}", "resample is 2"},
+        {QWEN_VL_FIXTURE, "preprocessor_config.json", "{'image_mean': null}", "image_mean is missing"},
+        {QWEN3_5_FIXTURE, "config.json", "{'text_config': {'attention_bias': true}}", "attention_bias is true"},
+        {QWEN3_5_FIXTURE, "config.json", "{'text_config': {'layer_types': ['full_attention']}}", "every layer"},
+        {QWEN3_5_FIXTURE, "config.json", "{'text_config': {'layer_types': ['mamba', 'mamba', 'mamba']}}",
+         "linear_attention"},
+        {QWEN3_5_FIXTURE, "config.json", "{'text_config': {'linear_conv_kernel_dim': 3}}", "kernel_dim is 3"},
+        {QWEN3_5_FIXTURE, "config.json", "{'text_config': {'linear_value_head_dim': 64}}", "value_head_dim is 64"},
+        {QWEN3_5_FIXTURE, "config.json", "{'text_config': {'linear_num_key_heads': 3}}", "must divide"},
+        {QWEN3_5_FIXTURE, "config.json", "{'text_config': {'rope_parameters': {'partial_rotary_factor': 2}}}",
+         "even number"},
+        {QWEN3_5_FIXTURE, "config.json", "{'text_config': {'rope_parameters': {'rope_type': 'yarn'}}}", "\"yarn\""},
         {SMOLVLM_FIXTURE, "config.json", "{'scale_factor': 4}", "scale_factor is 4"},
         {SMOLVLM_FIXTURE, "preprocessor_config.json", "{'resample': 3}", "preprocessor_config.json: resample is 3"},
         {SMOLVLM_FIXTURE, "preprocessor_config.json", "{'max_image_size': {'longest_edge': 64}}", "image_size, 48"},
@@ -62,22 +106,27 @@ static void what_is_not_implemented_is_refused_by_name(void **state) {
     }
 }
 
-static void both_spellings_of_rope_scaling_are_read_and_saved_alike(void **state) {
-    (void)state;
-    Config *config = config_read(LLAMA_FIXTURE "/model", &err);
+static void assert_rope_is_saved_in_the_older_spelling(const char *fixture, RopeScaling scaling) {
+    const char *folder = edited(fixture, "sed -i 's/\"rope_theta\": /&2/' config.json"); /* so none is a default */
+    Config *config = config_read(folder, &err);
     assert_ok(config, err);
-    json_t *files = config_files_for_saving(config, LLAMA_FIXTURE "/model", (Trained){.dtype = "float32"}, &err);
-    json_t *saved = json_member(files, "config.json");
-    assert_null(json_member(saved, "rope_parameters"));
-    const char *folder = edited(LLAMA_FIXTURE, "true");
-    assert_ok(json_write(string("%s/config.json", folder), saved, &err), err);
+    json_t *files = config_files_for_saving(config, folder, (Trained){.dtype = "float32"}, &err);
+    assert_ok(json_write(string("%s/config.json", folder), json_member(files, "config.json"), &err), err);
+    run(1, "grep rope_parameters %s/config.json", folder);
     Config *again = config_read(folder, &err);
     assert_ok(again, err);
-    assert_int_equal(again->text.rope.scaling, ROPE_LLAMA3);
+    assert_int_equal(again->text.rope.scaling, scaling);
     assert_memory_equal(&again->text.rope, &config->text.rope, sizeof(RopeConfig));
+    assert_memory_equal(&again->text.window_rope, &config->text.window_rope, sizeof(RopeConfig));
     json_decref(files);
     config_free(config);
     config_free(again);
+}
+
+static void both_spellings_of_rope_scaling_are_read_and_saved_alike(void **state) {
+    (void)state;
+    assert_rope_is_saved_in_the_older_spelling(LLAMA_FIXTURE, ROPE_LLAMA3);
+    assert_rope_is_saved_in_the_older_spelling(GEMMA_FIXTURE, ROPE_LINEAR);
 }
 
 static void the_newer_processor_file_wins(void **state) {
@@ -98,11 +147,14 @@ static Process check_data(int status, const char *fixture, const char *flags) {
 static void another_familys_flags_are_refused(void **state) {
     (void)state;
     static const char *const cases[][2] = {
-        {SMOLVLM_FIXTURE, "--max_dynamic_patch 6"}, {SMOLVLM_FIXTURE, "--drop_path_rate 0.1"},
-        {SMOLVLM_FIXTURE, "--force_image_size 96"}, {SMOLVLM_FIXTURE, "--vision_select_layer -2"},
-        {SMOLVLM_FIXTURE, "--normalize_type clip"}, {SMOLVLM_FIXTURE, "--down_sample_ratio 0.5"},
-        {SMOLVLM_FIXTURE, "--conv_style chatml"},   {FIXTURE, "--image_longest_edge 512"},
-        {FIXTURE, "--do_image_splitting False"},    {FIXTURE, "--ps_version v1"},
+        {SMOLVLM_FIXTURE, "--max_dynamic_patch 6"},   {SMOLVLM_FIXTURE, "--drop_path_rate 0.1"},
+        {SMOLVLM_FIXTURE, "--force_image_size 96"},   {SMOLVLM_FIXTURE, "--vision_select_layer -2"},
+        {SMOLVLM_FIXTURE, "--normalize_type clip"},   {SMOLVLM_FIXTURE, "--down_sample_ratio 0.5"},
+        {SMOLVLM_FIXTURE, "--conv_style chatml"},     {FIXTURE, "--image_longest_edge 512"},
+        {FIXTURE, "--do_image_splitting False"},      {FIXTURE, "--ps_version v1"},
+        {GEMMA_FIXTURE, "--dynamic_image_size True"}, {GEMMA_FIXTURE, "--do_image_splitting False"},
+        {QWEN_VL_FIXTURE, "--max_dynamic_patch 6"},   {QWEN_VL_FIXTURE, "--force_image_size 32"},
+        {FIXTURE, "--image_max_token_num 64"},        {FIXTURE, "--bbox_format new"},
     };
     for (int i = 0; i < COUNT_OF(cases); i++) assert_contains(check_data(2, cases[i][0], cases[i][1]).err, cases[i][1]);
     check_data(0, SMOLVLM_FIXTURE, "--force_image_size 48 --drop_path_rate 0");

@@ -28,8 +28,8 @@ static const char *renamed_fixture(Naming naming) {
         int buffers[32], count = 0;
         for (int b = half; b < to.n_buffers; b += 2) buffers[count++] = b;
         WeightFile file;
-        assert_ok(weight_file_create(&file, &to, string("%s/%s", folder, names[half]), buffers, count, FILE_OF_MODEL,
-                                     TYPE_BF16, &err),
+        assert_ok(weight_file_create(&file, &to, string("%s/%s", folder, names[half]), buffers, count, (Copied){0},
+                                     FILE_OF_MODEL, TYPE_BF16, &err),
                   err);
         for (int *b = buffers; b < buffers + count; b++) {
             Range all = {0, to.buffers[*b].size};
@@ -62,7 +62,7 @@ static void assert_same_tensors(const char *a, const char *b) {
 
 static void fused_experts_and_memory_names_train_alike(void **state) {
     (void)state;
-    const char *model = renamed_fixture((Naming){true, true});
+    const char *model = renamed_fixture((Naming){.memory_names = true, .fused_experts = true});
     TensorFiles fused = open_tensors(model), separate = open_tensors(FIXTURE "/model");
     float *all = tensor_values(&fused, tensor_find(&fused, "model.language_model.layers.2.mlp.experts.gate_up_proj"));
     float *up =
@@ -78,7 +78,7 @@ static void fused_experts_and_memory_names_train_alike(void **state) {
 
 static void loading_then_saving_gives_the_same_tensors(void **state) {
     (void)state;
-    const char *models[] = {FIXTURE "/model", renamed_fixture((Naming){true, true}),
+    const char *models[] = {FIXTURE "/model", renamed_fixture((Naming){.memory_names = true, .fused_experts = true}),
                             random_model(QWEN3_TIED, "--bf16 True")};
     const char *layouts[] = {"--expert_parallel_size 3", "--chunk_rows 1 --freeze_llm True", "--zero_stage 0"};
     for (int i = 0; i < COUNT_OF(models); i++)

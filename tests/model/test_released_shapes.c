@@ -7,16 +7,23 @@ typedef struct {
 } Release;
 
 static const Release releases[] = {
+    {"InternVL2_5-8B", 8075365376},
     {"InternVL3_5-1B", 1060897792},
     {"InternVL3_5-2B", 2348347392},
     {"InternVL3_5-8B", 8528318464},
     {"InternVL3_5-30B-A3B", 30848730112},
     {"InternVL3_5-38B", 38390405504},        /* published as 38.4 billion */
     {"InternVL3_5-241B-A28B", 240699370368}, /* published as 240.7 billion */
+    {"Qwen3-VL-30B-A3B", 31070754032},
+    {"Qwen3.5-4B", 4539265536}, /* both without the draft head */
+    {"Qwen3.6-35B-A3B", 35107181936},
     {"SmolLM2-135M", 134515008},
     {"SmolVLM-256M", 256484928},
     {"Llama-3.2-3B", 3212749824},
     {"Llama-3.1-8B", 8030261248},
+    {"gemma-3-1b-it", 999885952},
+    {"gemma-3-4b-it", 4300079472},
+    {"gemma-3-27b-it", 27432406640},
 };
 
 static void each_shape_has_its_parameter_count(void **state) {

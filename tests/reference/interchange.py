@@ -27,7 +27,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 LOCKSTEP = Path(sys.argv[1]).resolve()
 FIXTURE = Path(__file__).resolve().parents[1] / "fixture"
-COMPUTE = "--device cpu --bf16 False --max_length 1024"
+COMPUTE = "--device cpu --bf16 False --max_length 2048"
 BY_HEART = "--max_steps 60 --learning_rate 0.01"
 BRIEFLY = "--max_steps 4 --learning_rate 0.01"
 ATTENTION = "--target_modules q_proj k_proj v_proj o_proj"
@@ -68,6 +68,12 @@ EARLIER = turn("system", "Be brief."), turn("user", "Is it late?"), turn("assist
 TEXTS = [conversation("Name three colours!", "Red, green and blue."), conversation("Sure?", "Quite.", earlier=EARLIER)]
 PICTURES = [conversation("What is this?", "Stripes.", "stripes.png"), conversation("And this?", "Checks.", "checks.png")]
 
+# Gemma's processor joins a picture's newlines to the one after "user", which training keeps apart.
+PICTURES_LAST = [
+    {"messages": [question | {"content": question["content"][::-1]}, answer]}
+    for question, answer in (record["messages"] for record in PICTURES)
+]
+
 
 @dataclass
 class Family:
@@ -79,10 +85,12 @@ class Family:
     beyond_peft: dict = field(default_factory=dict)  # the same for those of which start-up must warn
     tokenizer: dict = field(default_factory=dict)  # more of its tokenizer_config.json
     processor: dict = field(default_factory=dict)  # more files, by name; only a vision model has any
+    vocabulary: Path = FIXTURE / "model/tokenizer.json"  # for random weights
+    pictures: tuple = tuple(PICTURES)
 
     @property
     def records(self):
-        return PICTURES + TEXTS if self.processor else TEXTS
+        return [*self.pictures, *TEXTS] if self.processor else TEXTS
 
     @property
     def unseen(self):
@@ -99,7 +107,7 @@ class Family:
             seed = scratch / "seed"
             seed.mkdir()
             write_json(seed / "config.json", self.weights)
-            shutil.copy(FIXTURE / "model/tokenizer.json", seed)
+            shutil.copy(self.vocabulary, seed)
             lockstep("init --model_name_or_path", seed, "--output_dir", folder)
         write_json(folder / "generation_config.json", {"eos_token_id": 0, "pad_token_id": 0})
         write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", **self.tokenizer})
@@ -112,6 +120,36 @@ QWEN = {
     "intermediate_size": 48, "vocab_size": 411, "initializer_range": 0.2,
 }  # fmt: skip
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "norm_topk_prob": True}
+GEMMA = QWEN | {"sliding_window": 10, "sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+GEMMA_TOKENS = {
+    "extra_special_tokens": {
+        "boi_token": "<start_of_image>",
+        "eoi_token": "<end_of_image>",
+        "image_token": "<image_soft_token>",
+    }
+}
+QWEN_VL = {
+    "model_type": "qwen3_vl", "tie_word_embeddings": True, "image_token_id": 335, "vision_start_token_id": 333,
+    "text_config": QWEN | {"vocab_size": 337, "rope_scaling": {"rope_type": "default", "mrope_section": [4, 2, 2]}},
+    "vision_config": {
+        "depth": 2, "hidden_size": 16, "num_heads": 2, "intermediate_size": 24, "patch_size": 8,
+        "num_position_embeddings": 9, "out_hidden_size": 32, "deepstack_visual_indexes": [0],
+    },
+}  # fmt: skip
+QWEN3_5 = QWEN_VL | {
+    "model_type": "qwen3_5", "image_token_id": 333, "vision_start_token_id": 331,
+    "text_config": QWEN | {
+        "vocab_size": 337, "num_hidden_layers": 4, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+        "linear_key_head_dim": 8, "linear_value_head_dim": 8,
+        "rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]},
+    },
+}  # fmt: skip
+QWEN_VL_PROCESSOR = {
+    "preprocessor_config.json": {
+        "image_processor_type": "Qwen2VLImageProcessorFast", "processor_class": "Qwen3VLProcessor", "patch_size": 8,
+        "image_mean": [0.5] * 3, "image_std": [0.5] * 3, "min_pixels": 65536, "max_pixels": 16777216,
+    },
+}  # fmt: skip
 FAMILIES = [
     Family(
         name="InternVL",
@@ -196,6 +234,97 @@ FAMILIES = [
             "two ranks, and a trained connector": "--use_llm_lora 4 --use_backbone_lora 2 --freeze_aligner False",
         },
         processor={"processor_config.json": {"processor_class": "Idefics3Processor", "image_seq_len": 4}},
+    ),
+    Family(
+        name="Gemma3",
+        weights=FIXTURE / "gemma3/model",
+        end="<end_of_turn>",
+        runs={"by default": "--model", "with the tower, and a system text": "--model --freeze_vit False --system Say."},
+        adapters={
+            "every projection": "--freeze_vit False",
+            "the language model, with the rest trained": "--tuner_type lora_llm",
+            "the language model, with modules saved": "--modules_to_save embed_tokens multi_modal_projector",
+            "two ranks, and a trained projector": "--use_llm_lora 4 --use_backbone_lora 2 --freeze_aligner False",
+        },
+        tokenizer=GEMMA_TOKENS,
+        processor={"processor_config.json": {"processor_class": "Gemma3Processor", "image_seq_length": 9}},
+        pictures=PICTURES_LAST,
+    ),
+    Family(
+        name="Gemma3-as-released",
+        weights={
+            "model_type": "gemma3", "text_config": GEMMA, "mm_tokens_per_image": 9, "image_token_index": 345,
+            "vision_config": {
+                "hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1, "intermediate_size": 24,
+                "image_size": 48, "patch_size": 8, "vision_use_head": False,
+            },
+        },
+        vocabulary=FIXTURE / "gemma3/model/tokenizer.json",
+        end="<end_of_turn>",
+        runs={"everything": "--model --freeze_vit False --freeze_aligner False"},
+        adapters={"every projection": "--freeze_vit False"},
+        tokenizer=GEMMA_TOKENS,
+        processor={
+            "processor_config.json": {"processor_class": "Gemma3Processor", "image_seq_length": 9},
+            "preprocessor_config.json": {"image_processor_type": "Gemma3ImageProcessor", "size": {"height": 48, "width": 48}},
+        },
+        pictures=PICTURES_LAST,
+    ),
+    Family(
+        name="Gemma3-text",
+        weights=GEMMA | {"model_type": "gemma3_text"},
+        vocabulary=FIXTURE / "gemma3/model/tokenizer.json",
+        end="<end_of_turn>",
+        runs={"by default": "--model"},
+        adapters={"every projection": "", "attention, and the tied table": f"{ATTENTION} --unfreeze_lm_head"},
+    ),
+    Family(
+        name="Qwen3-VL-MoE",
+        weights=FIXTURE / "qwen3_vl/model",
+        end="<|im_end|>",
+        runs={
+            "by default": "--model",
+            "everything, with larger pictures": "--model --freeze_vit False --freeze_aligner False --image_min_token_num 20",
+        },
+        adapters={
+            "every projection": "--freeze_vit False --freeze_aligner False",
+            "the language model, with the rest trained": "--tuner_type lora_llm --image_max_token_num 6",
+            "the language model, with modules saved": "--modules_to_save all-embedding merger deepstack_merger_list.1",
+            "two ranks, and trained mergers": "--use_llm_lora 4 --use_backbone_lora 2 --freeze_aligner False",
+        },
+        beyond_peft={"whole experts": "--use_backbone_lora 2"},
+        processor=QWEN_VL_PROCESSOR,
+    ),
+    Family(
+        name="Qwen3-VL",
+        weights=QWEN_VL,
+        vocabulary=FIXTURE / "qwen3_vl/model/tokenizer.json",
+        end="<|im_end|>",
+        runs={"everything": "--model --freeze_vit False --freeze_aligner False"},
+        adapters={"every projection": "--freeze_vit False", "attention, and the tied table": f"{ATTENTION} --unfreeze_lm_head"},
+        processor=QWEN_VL_PROCESSOR,
+    ),
+    Family(
+        name="Qwen3.5-MoE",
+        weights=FIXTURE / "qwen3_5/model",
+        end="<|im_end|>",
+        runs={"everything": "--model --freeze_vit False --freeze_aligner False"},
+        adapters={
+            "every projection": "--freeze_vit False --freeze_aligner False",
+            "DeltaNet's gates, and the shared expert's": "--target_modules in_proj_a in_proj_z shared_expert_gate",
+            "the language model, with modules saved": "--modules_to_save all-embedding merger",
+            "two ranks, and a trained merger": "--use_llm_lora 4 --use_backbone_lora 2 --freeze_aligner False",
+        },
+        processor=QWEN_VL_PROCESSOR,
+    ),
+    Family(
+        name="Qwen3.5",
+        weights=QWEN3_5,
+        vocabulary=FIXTURE / "qwen3_5/model/tokenizer.json",
+        end="<|im_end|>",
+        runs={"by default": "--model"},
+        adapters={"every projection": "", "attention, and the tied table": f"{ATTENTION} --unfreeze_lm_head"},
+        processor=QWEN_VL_PROCESSOR,
     ),
 ]
 
@@ -332,6 +461,7 @@ VARIED = [
     {"messages": [turn("system", "Be brief."), *WITH_TOOLS], "tools": [WEATHER]},
     conversation("Why?", "<think>\nHm.\n</think>\n\nSo.", earlier=THINKING),
     conversation("Why?", "So.", earlier=[turn("system", "")]),
+    conversation(" Why?\n", " <think> Hm. </think>\n So.\n", earlier=[turn("system", " Be brief. ")]),
 ]
 TEMPLATES = [
     "--template qwen2_5",
@@ -344,11 +474,11 @@ TEMPLATES = [
 ]
 
 
-def template_checks(scratch):
+def template_checks(scratch, family=FAMILIES[1], templates=TEMPLATES):
     """The saved chat template writes what was trained on, with tools and thinking too."""
-    FAMILIES[1].set_up(scratch)
+    family.set_up(scratch)
     write_records(scratch / "unseen.jsonl", VARIED)
-    for flags in TEMPLATES:
+    for flags in templates:
         output, _ = train(scratch, f"--model {flags}", "--max_steps 1")
         tokenizer = transformers.AutoTokenizer.from_pretrained(output)
         ours = [tokenizer.decode(line["input_ids"]) for line in read_lines((scratch / "dump/samples.jsonl").read_text())]
@@ -398,8 +528,11 @@ def main():
     torch.set_grad_enabled(False)
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    by_name = {family.name: family for family in FAMILIES}
     groups = {family.name: lambda scratch, family=family: family_checks(family, scratch) for family in FAMILIES}
     groups |= {"templates": template_checks, "peft": foreign_checks}
+    for_qwen3_5 = "--template qwen3_5", "--template qwen3_5 --loss_scale last_round"
+    groups["Qwen3.5-template"] = lambda scratch: template_checks(scratch, by_name["Qwen3.5"], for_qwen3_5)
     results = []
     for group in sys.argv[2:] or groups:
         for name, ok, detail in outcomes(groups[group]):

@@ -5,8 +5,7 @@ ifeq ($(CUDA)$(NCCL),11)
 SIM_SOURCES = $(CUDA_SOURCES) dist/transport_nccl.c $(wildcard tests/sim/*.cpp)
 SIM_OBJECTS = $(patsubst %,$(BUILD)/objects/sim/%.o,$(basename $(SIM_SOURCES)))
 SIM_FLAGS = -std=c++17 -I. -O2 -g -fno-strict-aliasing -ffp-contract=off -Wall -Wextra $(SANITIZERS) \
-            $(if $(filter 1,$(WERROR)),-Werror) $(CUDA_INCLUDES) $(LIBRARY_CFLAGS) \
-            -DWITH_MPI=$(MPI) -DOMPI_SKIP_MPICXX -DMPICH_SKIP_MPICXX
+            $(if $(filter 1,$(WERROR)),-Werror) $(CUDA_INCLUDES) $(LIBRARY_CFLAGS)
 SIM_TESTS = $(patsubst %.c,$(BUILD)/%,$(wildcard tests/sim/test_*.c))
 SIM_TEST_HELPERS = $(patsubst %.c,$(BUILD)/objects/%.o,\
                      $(filter-out tests/sim/test_% tests/kernels/test_%,$(wildcard tests/sim/*.c tests/kernels/*.c tests/support/*.c))) \

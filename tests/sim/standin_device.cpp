@@ -155,7 +155,7 @@ cudaError_t cudaSetDevice(int chosen) {
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int chosen) {
     *properties = {};
     snprintf(properties->name, sizeof properties->name, "simulator (not a GPU)");
-    properties->major = 8;
+    properties->major = (int)sim::setting("LOCKSTEP_SIM_MAJOR", 9);
     properties->multiProcessorCount = sim::SMS;
     properties->totalGlobalMem = DEVICE_BYTES;
     return chosen >= 0 && chosen < DEVICES ? cudaSuccess : cudaErrorInvalidDevice;

@@ -3,6 +3,7 @@
  * It also counts what only the table can see: marks, ranges, and the bytes of each kernel. */
 #include <initializer_list>
 
+#include "kernels/cuda/cudnn/entry.h"
 #include "kernels/cuda/runtime.h"
 #include "tests/sim/standins.h"
 
@@ -36,6 +37,9 @@ bool valid(const RouteArgs *a) {
 bool valid(const PermuteArgs *a) { return valid(a->routes) && on_device(a->rows, {a->tokens, a->sorted}); }
 bool valid(const DropoutArgs *a) { return valid(a->routes) && on_device(a->rows, {a->out, a->x, a->keys}); }
 bool valid(const CrossEntropyArgs *a) { return on_device(a->rows, {a->losses, a->logits, a->labels, a->weights}); }
+bool valid(const PairWeightsArgs *a) {
+    return on_device(a->pairs, {a->weights, a->losses, a->first_label, a->references});
+}
 bool valid(const AdamWArgs *a) { return on_device(a->count, {a->master, a->m, a->v, a->gradient, a->copy}); }
 bool valid(const LinearArgs *a) {
     return valid(a->routes) && on_device(a->rows, {a->y, a->d_x, a->x, a->d_y, a->weight, a->bias, a->d_weight});
@@ -48,15 +52,28 @@ bool valid(const NormArgs *a) {
            on_device(a->rows, {a->y, a->d_x, a->x, a->d_y, a->weight, a->bias, a->d_weight, a->d_bias});
 }
 bool valid(const RopeArgs *a) {
-    return on_device(a->rows, {a->qk, a->qkv, a->d_qkv, a->q_weight, a->k_weight, a->d_q_weight, a->d_k_weight,
+    return on_device(a->rows, {a->qk, a->qkv, a->d_qkv, a->d_q, a->q_weight, a->k_weight, a->d_q_weight, a->d_k_weight,
                                a->positions, a->cos_sin});
 }
 bool valid(const AttentionArgs *a) {
+    return on_device(a->rows, {a->out, a->lse, a->q, a->k, a->v, a->d_out, a->d_q, a->d_k, a->d_v, a->d_scratch,
+                               a->starts, a->intervals, a->workspace});
+}
+bool valid(const GateArgs *a) {
+    return on_device(a->rows, {a->y, a->d_x, a->x, a->d_y, a->gate, a->d_gate, a->weight, a->d_weight});
+}
+bool valid(const ConvolutionArgs *a) {
+    return on_device(a->rows, {a->y, a->d_x, a->x, a->d_y, a->weight, a->d_weight, a->starts});
+}
+bool valid(const DeltaRuleArgs *a) {
     return on_device(a->rows,
-                     {a->out, a->lse, a->q, a->k, a->v, a->d_out, a->d_q, a->d_k, a->d_v, a->d_scratch, a->starts});
+                     {a->out, a->qkv, a->gates, a->a_log, a->dt_bias, a->d_out, a->d_qkv, a->d_gates, a->d_a_log,
+                      a->d_dt_bias, a->starts, a->mixers, a->log_decays, a->updates, a->d_scratch}) &&
+           on_device(a->rows / DELTA_CHUNK, {a->states, a->d_states});
 }
 bool valid(const SwigluArgs *a) {
-    return valid(a->routes) && on_device(a->rows, {a->y, a->gate_up, a->d_y, a->d_gate_up, a->d_choices});
+    return valid(a->routes) &&
+           on_device(a->rows, {a->y, a->gate_up, a->d_y, a->d_gate_up, a->d_choices, a->logits, a->d_logits});
 }
 
 /* The least that a call reads and writes, without its indices and vectors. A window of pairs counts as full. */
@@ -77,12 +94,16 @@ TIMES(ResidualArgs, a->rows * a->width, 3, 3)
 TIMES(NormArgs, a->rows * a->width, a->first ? 4 : 2, 3 + a->accumulate)
 TIMES(RopeArgs, (a->heads + a->kv_heads) * a->rows * a->head_dim, 2, 3)
 TIMES(AttentionArgs, (a->heads + a->kv_heads) * a->rows * a->head_dim, 2, 4)
+TIMES(GateArgs, a->rows * a->heads * a->head_dim, 3, 5)
+TIMES(ConvolutionArgs, a->rows * a->heads * a->head_dim, 2, 3)
+TIMES(DeltaRuleArgs, a->rows *(a->key_heads + a->heads) * a->head_dim, 2, 4)
 TIMES(GeluArgs, a->rows * a->width, 2, 3)
 TIMES(SwigluArgs, a->rows * a->width, 3, 5)
 TIMES(RouteArgs, a->rows * a->experts, 1, 2)
 TIMES(PermuteArgs, a->rows * a->width, 2, 0)
 TIMES(DropoutArgs, a->rows * a->width, 2 + a->accumulate, 0)
 TIMES(CrossEntropyArgs, a->rows * a->vocabulary, a->weights ? 2 : 1, 0)
+int64_t traffic(const PairWeightsArgs *, bool) { return 0; } /* its size is on the device, and small */
 
 /* Here `backward` means the weights' gradient. A window meets its share of the experts. */
 int64_t traffic(const LinearArgs *a, bool backward) {
@@ -91,11 +112,17 @@ int64_t traffic(const LinearArgs *a, bool backward) {
            matrices * a->in * a->out * (backward ? 2 * sizeof(float) : type_bytes(a->type));
 }
 
+const void *load_cudnn(Error *err) {
+    if (cudnn_entry.version()) return &cudnn_entry;
+    error_set(err, "this build has no cuDNN");
+    return nullptr;
+}
+
 } // namespace
 
 const Backend *cuda_backend(const CudaOptions *options, Error *err) {
     static Backend checked;
-    if (!cuda_open(options, err)) return nullptr;
+    if (!cuda_open(options, load_cudnn, err)) return nullptr;
     checked = *cuda_opened();
 #define CHECK_KERNEL(name, Arguments)                                                                                  \
     checked.name = [](const Arguments *arguments, Stream *stream) {                                                    \

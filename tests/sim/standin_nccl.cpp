@@ -1,18 +1,21 @@
-/* The stand-in for NCCL, over MPI. The ranks of an operation first compare what they think it is, and only then move
- * its bytes. It behaves as the least helpful NCCL may: most calls are still in progress when they return, and an
- * operation that has failed never ends. It takes device memory when and as NCCL 2.28 does on an NVSwitch. */
+/* The stand-in for NCCL. Like the real one it has connections of its own, which it finds by rank 0's id. The ranks of
+ * an operation first compare what they think it is, and only then move its bytes. It behaves as the least helpful NCCL
+ * may: most calls are still in progress when they return, and an operation that has failed never ends. It takes device
+ * memory when and as NCCL 2.28 does on an NVSwitch. */
 #include <algorithm>
 #include <cstring>
+#include <list>
 #include <map>
 #include <memory>
 #include <nccl.h>
+#include <random>
 #include <set>
 #include <string>
+#include <sys/socket.h>
+#include <sys/un.h>
 #include <unistd.h>
+#include <utility>
 #include <vector>
-#if WITH_MPI
-#include <mpi.h>
-#endif
 
 #include "tests/sim/standins.h"
 
@@ -20,35 +23,74 @@ using sim::Outcome;
 
 namespace {
 
-enum Tag { SETUP = 24000, HEADER, DATA };
+enum Tag { SETUP, HEADER, DATA };
 enum Kind : int64_t { JOIN, SPLIT, ALL_GATHER, SEND_RECEIVE };
 
-/* Messages under way. A send does not end before its receive has begun, as on a GPU. */
+char job_id[NCCL_UNIQUE_ID_BYTES]; /* a string, by which this job's sockets are named */
+
+/* A message has a socket of its own on this host, on which its receiver listens. So a send does not end before its
+ * receive has begun, as on a GPU. */
+class Message {
+    sockaddr_un address = {AF_UNIX, ""};
+    int listener = -1, connection = -1;
+    char *bytes;
+    size_t left;
+
+    static int new_socket() { return socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0); }
+
+    bool is_connected() {
+        if (connection >= 0) return true;
+        if (listener >= 0) {
+            connection = accept4(listener, nullptr, nullptr, SOCK_NONBLOCK);
+        } else {
+            connection = new_socket();
+            if (connect(connection, (sockaddr *)&address, sizeof address) != 0) close(std::exchange(connection, -1));
+        }
+        return connection >= 0;
+    }
+
+  public:
+    Message(bool incoming, int from, int to, Tag tag, const void *bytes, size_t size)
+        : bytes((char *)bytes), left(size) {
+        static auto &counts = *new std::map<std::tuple<int, int, Tag>, int64_t>;
+        snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "%.48s %d %d %d %ld", job_id, from, to, tag,
+                 counts[{from, to, tag}]++);
+        if (!incoming) return;
+        listener = new_socket();
+        if (bind(listener, (sockaddr *)&address, sizeof address) != 0 || listen(listener, 1) != 0)
+            sim::refuse("the stand-in for NCCL cannot listen: %s", strerror(errno));
+    }
+    Message(const Message &) = delete;
+    ~Message() {
+        close(listener);
+        close(connection);
+    }
+
+    bool advance() {
+        while (left > 0 && is_connected()) {
+            ssize_t moved =
+                listener >= 0 ? recv(connection, bytes, left, 0) : send(connection, bytes, left, MSG_NOSIGNAL);
+            if (moved <= 0) break;
+            bytes += moved;
+            left -= moved;
+        }
+        return left == 0;
+    }
+};
+
 class Messages {
-#if WITH_MPI
-    std::vector<MPI_Request> requests;
-#endif
+    std::list<Message> under_way;
 
   public:
     void swap(int peer, int self, Tag tag, const void *out, size_t out_bytes, void *in, size_t in_bytes) {
         if (peer == self) return (void)std::copy_n((const char *)out, in_bytes, (char *)in);
-        if (std::max(out_bytes, in_bytes) > INT32_MAX) sim::refuse("the stand-in for NCCL moves under 2 GiB at once");
-#if WITH_MPI
-        MPI_Irecv(in, (int)in_bytes, MPI_BYTE, peer, tag, MPI_COMM_WORLD, &requests.emplace_back());
-        MPI_Issend(out, (int)out_bytes, MPI_BYTE, peer, tag, MPI_COMM_WORLD, &requests.emplace_back());
-#else
-        sim::refuse("message %d is for another rank, in a build without MPI", tag);
-#endif
+        under_way.emplace_back(true, peer, self, tag, in, in_bytes);
+        under_way.emplace_back(false, self, peer, tag, out, out_bytes);
     }
 
     bool arrived() {
-#if WITH_MPI
-        int done = requests.empty();
-        if (!done) MPI_Testall((int)requests.size(), requests.data(), &done, MPI_STATUSES_IGNORE);
-        if (!done) return false;
-        requests.clear();
-#endif
-        return true;
+        under_way.remove_if([](Message &message) { return message.advance(); });
+        return under_way.empty();
     }
 };
 
@@ -63,14 +105,14 @@ struct Leg {
     Header mine = {}, theirs = {};
     const void *from = nullptr;
     void *to = nullptr;
-    std::vector<char> out, in; /* MPI may touch these at any time, and device memory is not always there */
+    std::vector<char> out, in; /* they move at any time, and device memory is not always there */
 };
 
 } // namespace
 
 struct ncclComm {
     int64_t id;
-    int self;                 /* in MPI's world, like the members */
+    int self;                 /* among all ranks, like the members */
     std::vector<int> members; /* by rank in this communicator */
     int64_t most_channels;
     std::set<std::string> connected; /* what it has taken memory for */
@@ -84,7 +126,7 @@ namespace {
 
 struct Operation {
     ncclComm_t comm = nullptr;
-    std::map<int, Leg> legs; /* by peer, in MPI's world */
+    std::map<int, Leg> legs; /* by peer, among all ranks */
     Messages messages;
 
     void swap_headers(Tag tag) {
@@ -266,13 +308,15 @@ ncclComm_t new_communicator(int64_t id, int self, std::vector<int> members, int6
 } // namespace
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
-    memset(id, 'N', sizeof *id);
+    *id = {};
+    snprintf(id->internal, sizeof id->internal, "stand-in %d %x", getpid(), std::random_device()());
     return ncclSuccess;
 }
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int ranks, ncclUniqueId id, int rank, ncclConfig_t *config) {
     if (config->blocking != 0) sim::refuse("a blocking communicator cannot be aborted safely");
-    if (std::count(id.internal, id.internal + sizeof id, 'N') != sizeof id) return misuse("not rank 0's id");
+    if (!strstr(id.internal, "stand-in")) return misuse("not rank 0's id");
+    memcpy(job_id, id.internal, sizeof job_id);
     std::vector<int> members(ranks);
     for (int i = 0; i < ranks; i++) members[i] = i;
     int64_t most_channels = config->maxCTAs == NCCL_CONFIG_UNDEF_INT ? 64 : config->maxCTAs;
@@ -323,10 +367,8 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-    static auto &orphans = *new std::vector<std::function<bool()>>; /* MPI may still write to their messages */
     if (!comm->finalized && !group_depth) sim::refuse("an abort outside a group may wait for another communicator");
     while (comm->error) pause(); /* it waits for the other ranks to abort too */
-    orphans.push_back(std::move(comm->in_progress));
     *comm->aborted = true;
     delete comm;
     if (--communicators == 0) the_stream = nullptr;

@@ -36,7 +36,7 @@ static void run_cases_with_the_bug(void) {
     static const char *const reach[][2] = {
         {"attention.cu", "test_attention"}, {"grouped.cu", "test_grouped_linear"}, {"tile.cuh", "test_grouped_linear"},
         {"routing.cu", "test_sort_routes"}, {"reduce.cuh", "test_rope"},           {"reduce.cuh", "test_norm"},
-        {"sums.cu", "test_column_sums"},
+        {"sums.cu", "test_column_sums"},    {"delta_rule.cu", "test_delta_rule"},
     };
     for (int i = 0; i < COUNT_OF(reach); i++) {
         if (!strstr(simulated_bugs()->planted_at.file, reach[i][0])) continue;

@@ -1,4 +1,5 @@
 /* The whole trainer on the simulated device. The program under test is sim/lockstep. */
+#include "dist/launch/socket.h"
 #include "tests/support/training.h"
 
 #include <stdio.h>
@@ -22,6 +23,9 @@ static void assert_trains_the_fixture(const char *order, int ranks, const char *
 TEST(one_rank_matches_transformers) { assert_trains_the_fixture("hct", 1, ""); }
 TEST(two_ranks_do) { assert_trains_the_fixture("htc", 2, "--grad_checkpoint True"); }
 TEST(expert_parallel_ranks_do) { assert_trains_the_fixture("tch", 2, "--expert_parallel_size 2 --expert_slices 3"); }
+TEST(sequence_parallel_ranks_do) {
+    assert_trains_the_fixture("thc", 2, "--sequence_parallel_size 2 --per_device_train_batch_size 6 --offload all");
+}
 TEST(offloaded_state_does) { assert_trains_the_fixture("cht", 2, "--offload all"); }
 TEST(experts_by_cublas_do) { assert_trains_the_fixture("thc", 1, "--experts_by_cublas True"); }
 
@@ -31,12 +35,22 @@ static void assert_trains_the_family(const char *fixture) {
     simulate("hct", "");
     assert_matches(train_on(fixture, 1, ON_GPU), fixture, string("%s/model", fixture));
     simulate("thc", "");
-    assert_matches(train_on(fixture, 2, string(ON_GPU "--adapters %s --grad_checkpoint True", adapter)), adapter,
-                   adapter);
+    assert_matches(
+        train_on(fixture, 2, string(ON_GPU "--tuner_type lora --adapters %s --grad_checkpoint True", adapter)), adapter,
+        adapter);
 }
 
 TEST(llama_matches_transformers_and_peft) { assert_trains_the_family(LLAMA_FIXTURE); }
 TEST(smolvlm_matches_transformers_and_peft) { assert_trains_the_family(SMOLVLM_FIXTURE); }
+TEST(gemma_matches_transformers_and_peft) { assert_trains_the_family(GEMMA_FIXTURE); }
+TEST(qwen_vl_matches_transformers_and_peft) { assert_trains_the_family(QWEN_VL_FIXTURE); }
+TEST(qwen3_5_matches_transformers_and_peft) { assert_trains_the_family(QWEN3_5_FIXTURE); }
+
+TEST(preference_pairs_match_trl) {
+    simulate("thc", "");
+    assert_pairs_match_trl("smolvlm", "--rlhf_type mpo", 2,
+                           ON_GPU "--sequence_parallel_size 2 --gradient_accumulation_steps 2");
+}
 
 /* This bound only shows that the parts are joined. test_units.c has the tight ones. */
 TEST(bf16_follows_the_cpu) {
@@ -51,10 +65,6 @@ TEST(bf16_follows_the_cpu) {
 static const char *small_job(void) {
     static const char *flags;
     if (flags) return flags;
-    const char *records = fresh_path("records.jsonl");
-    const char *record = "{\"conversations\": [{\"from\": \"system\", \"value\": \"\"}, "
-                         "{\"from\": \"human\", \"value\": \"a\"}, {\"from\": \"gpt\", \"value\": \"b\"}]}\n";
-    write_text(records, string("%s%s", record, record));
     const char *model = random_model(
         "{'model_type': 'qwen3_moe', 'hidden_size': 16, 'num_hidden_layers': 2, 'num_attention_heads': 1, "
         "'num_key_value_heads': 1, 'head_dim': 64, 'intermediate_size': 8, 'vocab_size': 411, 'num_experts': 2, "
@@ -63,7 +73,7 @@ static const char *small_job(void) {
     flags = string(ON_GPU "--model_name_or_path %s --dataset %s --per_device_train_batch_size 1 --max_steps 2 "
                           "--max_seq_length 64 --lr_scheduler_type constant --learning_rate 0.01 "
                           "--grad_checkpoint True --save_strategy no --report_to none --logging_steps 1",
-                   model, records);
+                   model, two_short_records());
     return flags;
 }
 
@@ -271,6 +281,18 @@ TEST(gpus_that_the_scheduler_hides_are_named) {
     assert_contains(said, "'invalid device ordinal'. Note that each rank sees only one GPU");
 }
 
+/* The ranks have no MPI, and each node sees only its own two GPUs. */
+TEST(two_nodes_may_share_a_host) {
+    simulate("hct", "");
+    const char *want = fresh_path("mpirun"), *output = fresh_path("out");
+    const char *node =
+        string("LOCKSTEP_SIM_GPUS=2 LOCKSTEP_LISTEN_ADDR=127.0.0.1 NNODES=2 NPROC_PER_NODE=2 MASTER_PORT=%d %s",
+               free_port(), small_command(1, output, "--max_steps 1"));
+    run(0, "NODE_RANK=1 %s & NODE_RANK=0 %s && wait $!", node, node);
+    run(0, "%s", small_command(4, want, "--max_steps 1 --ranks_per_node 2"));
+    assert_same_file(string("%s/model.safetensors", want), string("%s/model.safetensors", output));
+}
+
 TEST(selftest_times_the_links) {
     simulate("hct", "");
     const char *report = run(0, "%s selftest links", lockstep(2)).out;
@@ -326,10 +348,15 @@ int main(void) {
         cmocka_unit_test(one_rank_matches_transformers),
         cmocka_unit_test(two_ranks_do),
         cmocka_unit_test(expert_parallel_ranks_do),
+        cmocka_unit_test(sequence_parallel_ranks_do),
         cmocka_unit_test(offloaded_state_does),
         cmocka_unit_test(experts_by_cublas_do),
         cmocka_unit_test(llama_matches_transformers_and_peft),
         cmocka_unit_test(smolvlm_matches_transformers_and_peft),
+        cmocka_unit_test(gemma_matches_transformers_and_peft),
+        cmocka_unit_test(qwen_vl_matches_transformers_and_peft),
+        cmocka_unit_test(qwen3_5_matches_transformers_and_peft),
+        cmocka_unit_test(preference_pairs_match_trl),
         cmocka_unit_test(bf16_follows_the_cpu),
         cmocka_unit_test(each_lost_wait_for_a_slot_is_caught),
         cmocka_unit_test(each_lost_wait_with_expert_parallelism_is_caught),
@@ -347,6 +374,7 @@ int main(void) {
         cmocka_unit_test(a_link_that_no_operation_uses_is_not_connected),
         cmocka_unit_test(pinning_for_longer_than_the_timeout_is_no_stall),
         cmocka_unit_test(gpus_that_the_scheduler_hides_are_named),
+        cmocka_unit_test(two_nodes_may_share_a_host),
         cmocka_unit_test(selftest_times_the_links),
         cmocka_unit_test(selftest_reports_the_rank_that_knows_the_cause),
         cmocka_unit_test(a_profile_times_transfers_to_their_end),

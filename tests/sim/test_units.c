@@ -17,9 +17,9 @@ typedef struct {
     Arena arena;
     void **weights; /* by buffer */
     float **gradients;
-} Side;
+} Bench;
 
-static void lay_out(Side *s, const Parameters *p) {
+static void lay_out(Bench *s, const Parameters *p) {
     model_lay_out(s->model, &s->arena, &s->arena);
     for (int b = 0; b < p->n_buffers; b++) {
         s->weights[b] = arena_take(&s->arena, FOR_WEIGHTS, p->buffers[b].size * type_bytes(TYPE_BF16));
@@ -27,14 +27,14 @@ static void lay_out(Side *s, const Parameters *p) {
     }
 }
 
-static Side open_side(const Backend *backend, ModelFiles *files, const ModelOptions *options, const Pack *pack) {
+static Bench open_bench(const Backend *backend, ModelFiles *files, const ModelOptions *options, const Pack *pack) {
     const Parameters *p = &files->parameters;
-    Side s = {.backend = backend,
-              .stream = backend->stream_create(false),
-              .model = model_create(&files->network, options),
-              .arena = {0},
-              .weights = NEW(void *, p->n_buffers),
-              .gradients = NEW(float *, p->n_buffers)};
+    Bench s = {.backend = backend,
+               .stream = backend->stream_create(false),
+               .model = model_create(&files->network, options),
+               .arena = {0},
+               .weights = NEW(void *, p->n_buffers),
+               .gradients = NEW(float *, p->n_buffers)};
     lay_out(&s, p);
     s.arena = (Arena){.block = memset(backend->allocate(SPACE_PINNED, s.arena.peak), 0, s.arena.peak)};
     lay_out(&s, p);
@@ -47,7 +47,7 @@ static Side open_side(const Backend *backend, ModelFiles *files, const ModelOpti
     return s;
 }
 
-static void close_side(Side *s) {
+static void close_bench(Bench *s) {
     s->backend->release(SPACE_PINNED, s->arena.block);
     s->backend->stream_destroy(s->stream);
     model_destroy(s->model);
@@ -78,7 +78,7 @@ static void compare(Comparison *c, const char *name, const void *array, int64_t 
     }
 }
 
-static void compare_results(Comparison *c, const Side *cpu, const Pack *pack) {
+static void compare_results(Comparison *c, const Bench *cpu, const Pack *pack) {
     const Network *n = model_network(cpu->model, 0);
     const Decoder *decoder = &n->decoder;
     const Tower *tower = &n->tower;
@@ -103,7 +103,7 @@ static void compare_results(Comparison *c, const Side *cpu, const Pack *pack) {
 }
 
 /* Every layer is recomputed, so all that have experts keep their choices in the same scratch. */
-static void copy_choices(const Side *cpu, const Side *gpu, const Pack *pack) {
+static void copy_choices(const Bench *cpu, const Bench *gpu, const Pack *pack) {
     const Decoder *from = &model_network(cpu->model, 0)->decoder, *to = &model_network(gpu->model, 0)->decoder;
     for (int l = 0; l < from->config->layers; l++)
         if (from->layers[l].has_experts)
@@ -111,7 +111,7 @@ static void copy_choices(const Side *cpu, const Side *gpu, const Pack *pack) {
                    pack->rows * from->config->moe.top_k * sizeof(Choice));
 }
 
-static void compare_units(Side *cpu, Side *gpu, const Pack *pack) {
+static void compare_units(Bench *cpu, Bench *gpu, const Pack *pack) {
     const Outline *outline = model_outline(cpu->model, true);
     const Network *n = model_network(cpu->model, 0);
     char *before = NEW(char, cpu->arena.peak);
@@ -142,7 +142,7 @@ static void assert_units_agree(const char *folder) {
     Pack pack = {.n_samples = 2,
                  .rows = ROWS,
                  .tiles = TILES,
-                 .samples = (PackedSample[]){{0, 150, 1}, {1, ROWS - 150, 1}},
+                 .samples = (PackedSample[]){{.rows = 150, .tiles = 1}, {.id = 1, .rows = ROWS - 150, .tiles = 1}},
                  .tokens = tokens,
                  .labels = tokens,
                  .pixels = pixels};
@@ -163,10 +163,10 @@ static void assert_units_agree(const char *folder) {
     m.recompute_layers = MAX_LAYERS; /* so that attention's lse, whose units differ, stay within a unit */
     const Backend *device = cuda_backend(&(CudaOptions){.local_ranks = 1}, &err);
     assert_ok(device, err);
-    Side cpu = open_side(cpu_backend(1, 1), &files, &m, &pack), gpu = open_side(device, &files, &m, &pack);
+    Bench cpu = open_bench(cpu_backend(1, 1), &files, &m, &pack), gpu = open_bench(device, &files, &m, &pack);
     compare_units(&cpu, &gpu, &pack);
-    close_side(&cpu);
-    close_side(&gpu);
+    close_bench(&cpu);
+    close_bench(&gpu);
     model_files_close(&files);
     options_free(&o);
 }

@@ -136,7 +136,12 @@ const char *built(const char *name) {
 }
 
 const char *launcher(int ranks) {
+    if (!HAS_MPI) return string("env NPROC_PER_NODE=%d", ranks);
     return string("env OMPI_MCA_orte_execute_quiet=1 mpirun --oversubscribe --bind-to none -np %d", ranks);
+}
+
+void need_mpi(void) {
+    if (!HAS_MPI) skip();
 }
 
 const char *lockstep(int ranks) {

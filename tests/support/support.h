@@ -14,6 +14,7 @@
 #include <sys/types.h>
 
 #include "base/file.h"
+#include "dist/wire.h"
 
 /* Strings that these functions return live until the test program ends. */
 PRINTF_LIKE(1) const char *string(const char *format, ...);
@@ -44,6 +45,8 @@ void finish(Process *process, double seconds);
 PRINTF_LIKE(2) Process run(int expected, const char *format, ...);
 
 const char *built(const char *name); /* a path in the build folder */
-const char *launcher(int ranks);     /* the words that start a program under mpirun */
-/* The words that start lockstep on so many ranks: under mpirun if more than one. */
+/* The words that start a program on so many ranks: mpirun's, or with MPI=0 a variable. */
+const char *launcher(int ranks);
+void need_mpi(void); /* skips the test in a build with MPI=0 */
+/* The words that start lockstep on so many ranks: with the launcher's if more than one. */
 const char *lockstep(int ranks);

@@ -172,3 +172,26 @@ void assert_matches(const char *output, const char *reference, const char *origi
 }
 
 void assert_matches_fixture(const char *output) { assert_matches(output, FIXTURE, FIXTURE "/model"); }
+
+void assert_pairs_match_trl(const char *family, const char *loss, int ranks, const char *flags) {
+    const char *fixture = string(FIXTURE "/%s", family);
+    const char *output =
+        train_on(fixture, ranks,
+                 string("--dataset %s/pairs.jsonl --tuner_type lora --adapters %s/lora --max_steps 1 %s %s", fixture,
+                        fixture, loss, flags));
+    json_t *expected = json_member(json_member(read_json(FIXTURE "/pairs.json"), family), loss), *value;
+    assert_true(json_object_size(expected) > 2);
+    const char *name;
+    json_object_foreach(expected, name, value) {
+        double want = json_number_value(value);
+        assert_near(metric(output, 1, name), want, 2e-5 * fmax(fabs(want), 1));
+    }
+}
+
+const char *two_short_records(void) {
+    const char *records = fresh_path("records.jsonl");
+    const char *record = "{\"conversations\": [{\"from\": \"system\", \"value\": \"\"}, "
+                         "{\"from\": \"human\", \"value\": \"a\"}, {\"from\": \"gpt\", \"value\": \"b\"}]}\n";
+    write_text(records, string("%s%s", record, record));
+    return records;
+}

@@ -5,14 +5,18 @@
 #include "tests/support/support.h"
 
 #define FIXTURE "tests/fixture"
+#define INTERNVL2_5_FIXTURE FIXTURE "/internvl2_5"
 #define LLAMA_FIXTURE FIXTURE "/llama"
 #define SMOLVLM_FIXTURE FIXTURE "/smolvlm"
+#define GEMMA_FIXTURE FIXTURE "/gemma3"
+#define QWEN_VL_FIXTURE FIXTURE "/qwen3_vl"
+#define QWEN3_5_FIXTURE FIXTURE "/qwen3_5"
 
 /* `train` on the fixture, on the CPU, with all six samples in each step. Later flags override. */
 const char *fixture_command(int ranks, const char *output, const char *flags);
 /* Runs it into a new folder, and returns that. The first step's gradients go to gradients_of(folder). */
 const char *train_fixture(int ranks, const char *flags);
-const char *train_on(const char *fixture, int ranks, const char *flags); /* the same on any of the three */
+const char *train_on(const char *fixture, int ranks, const char *flags); /* the same on any fixture */
 const char *gradients_of(const char *output);
 
 /* A model with random weights and the fixture's tokenizer. `config` is JSON in which ' stands for ". */
@@ -36,3 +40,8 @@ void assert_same_file(const char *a, const char *b);
  * `reference` has those of a run that started from the weights in `origin`. */
 void assert_matches(const char *output, const char *reference, const char *origin);
 void assert_matches_fixture(const char *output);
+/* The first step on a family's preference pairs, from its adapter. `loss` is the flags that pairs.json names it by. */
+void assert_pairs_match_trl(const char *family, const char *loss, int ranks, const char *flags);
+
+/* Writes a dataset of two samples of about 20 tokens, and returns its path. */
+const char *two_short_records(void);

@@ -168,6 +168,7 @@ static void a_refused_start_keeps_the_last_runs_records(void **state) {
 
 static void ranks_must_share_the_folder(void **state) {
     (void)state;
+    need_mpi();
     const char *host = fresh_path("host");
     run(0, "cp -r " FIXTURE " %s0 && cp -r " FIXTURE " %s1", host, host);
     Process job = run(2,

@@ -202,6 +202,7 @@ static void a_paused_reader_holds_up_nothing_and_misses_nothing(void **state) {
 /* A terminal signals the whole group of processes. The pause outlasts the two seconds that mpirun would give. */
 static void the_script_for_mpirun_turns_a_hang_up_into_a_save(void **state) {
     (void)state;
+    need_mpi();
     const char *scene = new_scene(), *flags = string("--max_steps 1000000 %s", pausing_at(2, STEP_2));
     Process job = start("script=$PWD/configs/mpirun.sh && cd %s && exec $script --oversubscribe -np 2 %s", scene,
                         scene_command(1, flags));

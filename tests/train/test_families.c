@@ -1,5 +1,4 @@
-/* Llama and SmolVLM against transformers and peft. Each test runs on both fixtures; its state is the fixture's folder.
- */
+/* The families against transformers and peft. Each test runs on every fixture; its state is the fixture's folder. */
 #include "tests/support/training.h"
 
 static const char *in(const char *folder, const char *name) { return string("%s/%s", folder, name); }
@@ -65,7 +64,7 @@ static void training_matches_transformers(void **state) {
 static void training_an_adapter_matches_peft(void **state) {
     const char *fixture = *state, *adapter = in(fixture, "lora");
     for (int i = 0; i < COUNT_OF(layouts); i++) {
-        const char *flags = string("--adapters %s %s", adapter, layouts[i].flags);
+        const char *flags = string("--tuner_type lora --adapters %s %s", adapter, layouts[i].flags);
         assert_matches(train_on(fixture, layouts[i].ranks, flags), adapter, adapter);
     }
 }
@@ -75,6 +74,12 @@ static void evaluation_matches_both(void **state) {
     assert_same_scores(evaluate(fixture, 1, ""), expected(fixture, "eval"));
     assert_same_scores(evaluate(fixture, 2, ""), expected(fixture, "eval"));
     assert_same_scores(evaluate(fixture, 1, string("--adapters %s", adapter)), expected(adapter, "eval"));
+}
+
+static void two_ranks_share_a_pack(void **state) {
+    const char *fixture = *state;
+    const char *flags = "--sequence_parallel_size 2 --per_device_train_batch_size 6 --recompute_layers 1";
+    assert_matches(train_on(fixture, 2, flags), fixture, in(fixture, "model"));
 }
 
 /* Every step has the same batch, so the model saved after step 3 has the loss of step 4. */
@@ -134,34 +139,39 @@ static void generation_recites_and_stops(void **state) {
     }
 }
 
-static void smolvlms_image_flags_match_the_processor_and_are_saved(void **state) {
-    (void)state;
-    json_t *variants = (json_t *)expected(SMOLVLM_FIXTURE, "eval_with"), *want;
+static void image_flags_match_the_processor_and_are_saved(void **state) {
+    const char *fixture = *state;
+    json_t *variants = (json_t *)expected(fixture, "eval_with"), *want;
     assert_int_equal(json_object_size(variants), 3);
     const char *flags;
     json_object_foreach(variants, flags, want) {
-        assert_same_scores(evaluate(SMOLVLM_FIXTURE, 1, flags), want);
+        assert_same_scores(evaluate(fixture, 1, flags), want);
         /* The one step warms up at a rate of zero, so the saved weights are the fixture's. */
-        const char *saved = train_on(SMOLVLM_FIXTURE, 1, string("%s --max_steps 1", flags));
-        assert_same_scores(evaluate(SMOLVLM_FIXTURE, 1, string("--model_name_or_path %s", saved)), want);
+        const char *saved = train_on(fixture, 1, string("%s --max_steps 1", flags));
+        assert_same_scores(evaluate(fixture, 1, string("--model_name_or_path %s", saved)), want);
     }
 }
 
 #define ON(family, fixture, test)                                                                                      \
     { .name = family ": " #test, .test_func = (test), .initial_state = (fixture) }
-#define ON_BOTH(test) ON("Llama", LLAMA_FIXTURE, test), ON("SmolVLM", SMOLVLM_FIXTURE, test)
+#define ON_ALL_BUT_QWEN3_5(test)                                                                                       \
+    ON("Llama", LLAMA_FIXTURE, test), ON("SmolVLM", SMOLVLM_FIXTURE, test), ON("Gemma", GEMMA_FIXTURE, test),          \
+        ON("Qwen3-VL", QWEN_VL_FIXTURE, test), ON("InternVL2.5", INTERNVL2_5_FIXTURE, test)
+#define ON_EACH(test) ON_ALL_BUT_QWEN3_5(test), ON("Qwen3.5", QWEN3_5_FIXTURE, test)
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        ON_BOTH(tokens_and_labels_are_the_references),
-        ON_BOTH(training_matches_transformers),
-        ON_BOTH(training_an_adapter_matches_peft),
-        ON_BOTH(evaluation_matches_both),
-        ON_BOTH(a_checkpoint_loads_as_a_model_and_resumes),
-        ON_BOTH(a_new_adapter_has_pefts_tensors_and_resumes_and_merges),
-        ON_BOTH(bf16_stays_near_fp32),
-        ON_BOTH(generation_recites_and_stops),
-        cmocka_unit_test(smolvlms_image_flags_match_the_processor_and_are_saved),
+        ON_EACH(tokens_and_labels_are_the_references),
+        ON_EACH(training_matches_transformers),
+        ON_EACH(training_an_adapter_matches_peft),
+        ON_EACH(evaluation_matches_both),
+        ON_ALL_BUT_QWEN3_5(two_ranks_share_a_pack), /* it has one key head; test_sequence.c gives it more */
+        ON_EACH(a_checkpoint_loads_as_a_model_and_resumes),
+        ON_EACH(a_new_adapter_has_pefts_tensors_and_resumes_and_merges),
+        ON_ALL_BUT_QWEN3_5(bf16_stays_near_fp32), /* test_qwen3_5.c has its own */
+        ON_EACH(generation_recites_and_stops),
+        ON("SmolVLM", SMOLVLM_FIXTURE, image_flags_match_the_processor_and_are_saved),
+        ON("Qwen3-VL", QWEN_VL_FIXTURE, image_flags_match_the_processor_and_are_saved),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

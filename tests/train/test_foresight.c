@@ -29,9 +29,13 @@ static void all_three_refuse_the_same_things(void **state) {
     for (int i = 0; i < COUNT_OF(cases); i++)
         for (int c = 0; c < COUNT_OF(COMMANDS); c++)
             assert_contains(run_command(2, COMMANDS[c], cases[i][0]).err, cases[i][1]);
-    const char *small_heads = string("--model_name_or_path %s --device cuda", random_model(QWEN3_TIED, ""));
-    assert_contains(run_command(2, "plan", small_heads).err, "take 64 and 128");
-    assert_contains(run_command(2, "data", small_heads).err, "take 64 and 128");
+    const char *wide =
+        random_model("{'model_type': 'qwen3', 'hidden_size': 8, 'num_hidden_layers': 1, 'head_dim': 258, "
+                     "'num_attention_heads': 1, 'num_key_value_heads': 1, 'intermediate_size': 8, 'vocab_size': 411}",
+                     "");
+    const char *wide_heads = string("--model_name_or_path %s --meta_path %s --device cuda", wide, text_records());
+    assert_contains(run_command(2, "plan", wide_heads).err, "take up to 256");
+    assert_contains(run_command(2, "data", wide_heads).err, "take up to 256");
 }
 
 static const char *line_with(const char *text, const char *start) {

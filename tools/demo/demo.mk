@@ -3,5 +3,4 @@ $(BUILD)/draw: $(BUILD)/objects/tools/demo/draw.o $(BUILD)/liblockstep.a
 
 .PHONY: demo
 demo: $(BUILD)/lockstep $(BUILD)/train $(BUILD)/draw
-	@$(if $(filter 1,$(MPI)),$(PACKAGES) check run)
-	@tools/demo/run $(BUILD) $(if $(filter 1,$(MPI)),2,1)
+	@tools/demo/run $(BUILD)

@@ -142,7 +142,8 @@ static bool read_path(Reading *reading, const char *path, Error *err) {
     for (int i = 0; ok && !ours && i < listing.count; i++) {
         Path inside = path_join(path, listing.names[i]);
         bool weights = ends_with(inside.text, ".safetensors") || ends_with(inside.text, ".bin");
-        if (!weights && !path_is_folder(inside.text)) ok = read_file(reading, inside.text, err);
+        bool hidden = listing.names[i][0] == '.'; /* such as the lock of a run that ended before its first record */
+        if (!weights && !hidden && !path_is_folder(inside.text)) ok = read_file(reading, inside.text, err);
     }
     listing_free(&listing);
     if (ours) return explain_records(path, &reading->out, err);

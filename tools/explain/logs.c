@@ -207,7 +207,7 @@ static void explain_asides(const Paste *paste, Findings *findings) {
 void explain_paste(const Text *log, Findings *findings) {
     Paste paste = paste_clean(log);
     TorchCalls timeouts = paste_timeouts(&paste);
-    const char *ours = "lockstep:\\ ( (?:rank\\ \\d | the\\ link | the\\ ranks\\ diverged | stuck\\ in\\ MPI) .* )";
+    const char *ours = "lockstep:\\ ( (?:rank\\ \\d | the\\ link | the\\ ranks\\ diverged | stuck\\ in\\ \\w+'s) .* )";
     for (Match m = match(&paste.lines, ours); match_next(&m);) conclude(findings, 0, 0, "%s", match_text(&m, 1).text);
     explain_fingerprints(&paste, findings);
     explain_deepspeed(&paste, findings);

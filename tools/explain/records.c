@@ -66,7 +66,8 @@ static Verdict examine(const RecordedRun *run) {
     if (earliest > EARLY_SECONDS) return (Verdict){FAILURE_KILLED, earliest - EARLY_SECONDS / 2};
     Verdict stuck = {FAILURE_STUCK, fmin(run->seen->timeout / 2, 10)}, failed = {FAILURE_ERROR, 0};
     if (verdict_blames_any(stuck, run->seen, run->count)) return stuck;
-    if (verdict_blames_any(failed, run->seen, run->count)) return failed;
+    /* A collective may have failed only because a rank that left no record had gone. */
+    if (run->count == run->seen->ranks && verdict_blames_any(failed, run->seen, run->count)) return failed;
     return (Verdict){run->seen->ranks == 1 ? FAILURE_KILLED : NO_FAILURE, 0};
 }
 
@@ -104,7 +105,7 @@ static void write_verdict(const RecordedRun *run, Text *out) {
 static const char *state_of(const Status *status) {
     if (status->finished) return "finished";
     if (status->signal) return "crashed";
-    if (status->failed) return "failed";
+    if (status->failed && !status->waiting) return "failed"; /* in a collective, a peer may be the cause */
     return status->waiting ? "waiting" : "working";
 }
 

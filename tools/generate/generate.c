@@ -28,12 +28,14 @@ static Capacity pack_starting_at(const Generator *g, int64_t first) {
     for (int64_t number = first; number < g->questions.count; number++) {
         SampleSize size = questions_size(&g->questions, number);
         int64_t rows = size.rows + o->max_new_tokens;
-        bool fits = pack.rows + rows <= most_rows && pack.tiles + size.tiles <= o->data.num_images_expected;
+        bool fits = pack.rows + rows <= most_rows &&
+                    in_tile_units(&o->data.image, pack.tiles + size.tiles) <= o->data.num_images_expected;
         if (!fits && number > first) break;
         pack.rows += rows;
         pack.tiles += size.tiles;
         pack.samples++;
         pack.longest = max64(pack.longest, rows);
+        pack.largest_view = max64(pack.largest_view, size.largest_view);
     }
     return pack;
 }

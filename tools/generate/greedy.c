@@ -12,10 +12,11 @@ typedef struct {
     int32_t first_tile; /* in the pack that ran last */
 } Sequence;
 
-static Pack allocate_pack(Capacity capacity) {
+static Pack allocate_pack(Capacity capacity, bool has_grids) {
     return (Pack){.samples = NEW(PackedSample, capacity.samples),
                   .tokens = NEW(int32_t, capacity.rows),
-                  .labels = NEW(int32_t, capacity.rows)};
+                  .labels = NEW(int32_t, capacity.rows),
+                  .grids = has_grids ? NEW(TileGrid, capacity.tiles) : NULL};
 }
 
 static void append_row(Pack *pack, int32_t token, int32_t label) {
@@ -34,6 +35,7 @@ static void append_sequence(Pack *pack, int32_t *kept_tiles, Sequence *s) {
     pack->samples[pack->n_samples++] = (PackedSample){.rows = pack->rows - first_row, .tiles = tiles};
 
     for (int32_t i = 0; i < tiles; i++) kept_tiles[pack->tiles + i] = s->first_tile + i;
+    if (pack->grids) memcpy(pack->grids + pack->tiles, s->question->grids, tiles * sizeof *pack->grids);
     s->first_tile = pack->tiles;
     pack->tiles += tiles;
 }
@@ -70,7 +72,7 @@ bool answer_greedily(Job *job, const Question *questions, int count, Text *answe
     for (int i = 0; i < count; i++) sequences[i] = (Sequence){.question = &questions[i].pack, .answer = &answers[i]};
     Capacity capacity = job->settings.model.capacity;
     int32_t *kept_tiles = NEW(int32_t, capacity.tiles);
-    Pack pack = allocate_pack(capacity);
+    Pack pack = allocate_pack(capacity, questions[0].pack.grids != NULL);
     pack.pixels = join_pixels(job, questions, count);
 
     while (count > 0) {

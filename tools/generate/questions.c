@@ -21,7 +21,7 @@ static bool measure_prompt(const Questions *questions, Prompt *prompt, Error *er
     Pack pack;
     if (!pack_from_prompt(&questions->data, questions->tokenizer, prompt->text, &prompt->images, &pack, err))
         return false;
-    prompt->size = (SampleSize){.rows = pack.rows, .tiles = pack.tiles};
+    prompt->size = (SampleSize){.rows = pack.rows, .tiles = pack.tiles, .largest_view = pack.grids ? pack.tiles : 1};
     pack_free(&pack);
     return true;
 }

@@ -2,84 +2,93 @@
 #include <ctype.h>
 #include <fcntl.h>
 #include <math.h>
+#include <signal.h>
 #include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "base/memory.h"
 #include "base/progress.h"
-#include "dist/wire.h"
+#include "dist/launch/socket.h"
 #include "tools/repro/repro.h"
 
-/* Open MPI's ranks stay on this machine, and start as root and on few cores too. The user's own settings hold. */
-static void set_up_launcher(void) {
-    static const char *const settings[][2] = {{"OMPI_ALLOW_RUN_AS_ROOT", "1"},
-                                              {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"},
-                                              {"OMPI_MCA_rmaps_base_oversubscribe", "1"},
-                                              {"PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"},
-                                              {"OMPI_MCA_orte_execute_quiet", "1"},
-                                              {"OMPI_MCA_pml", "ob1"},
-                                              {"OMPI_MCA_btl", "self,vader"},
-                                              {"OMPI_MCA_btl_vader_single_copy_mechanism", "none"},
-                                              {"OMPI_MCA_oob_tcp_if_include", "lo"}};
-    for (int i = 0; i < COUNT_OF(settings); i++) setenv(settings[i][0], settings[i][1], 0);
-}
+/* What befalls the last node. To the others, one that is frozen looks as if its link were cut. */
+typedef enum { NO_MISHAP, NEVER_COMES, FREEZES } Mishap;
+
+typedef struct {
+    const char *name; /* of its output folder */
+    const char *fault;
+    Mishap mishap;
+} Attempt;
 
 static Path in_scratch(const Scenario *s, const char *name) { return path_join(s->scratch.text, name); }
 
-/* Returns the exit status, or -1 if it could not be started. Its own watchdog bounds the wait. */
-static int run_in_scratch(const Scenario *s, char **argv) {
+static Path metrics_of(const Scenario *s, Attempt attempt) {
+    return in_scratch(s, strf("%s/metrics.jsonl", attempt.name).text);
+}
+
+static Path stream_of(const Scenario *s, int node, int descriptor) {
+    return in_scratch(s, strf("%d.%d", node, descriptor).text);
+}
+
+/* Returns its process id, or -1. */
+static pid_t start_process(const Scenario *s, int node, char **words, bool leads_group) {
     posix_spawn_file_actions_t files;
     posix_spawn_file_actions_init(&files);
-    posix_spawn_file_actions_addopen(&files, 0, "/dev/null", O_RDONLY, 0);
-    posix_spawn_file_actions_addopen(&files, 1, in_scratch(s, "stdout").text, O_WRONLY | O_CREAT | O_TRUNC, 0600);
-    posix_spawn_file_actions_addopen(&files, 2, in_scratch(s, "stderr").text, O_WRONLY | O_CREAT | O_TRUNC, 0600);
+    for (int out = STDOUT_FILENO; out <= STDERR_FILENO; out++)
+        posix_spawn_file_actions_addopen(&files, out, stream_of(s, node, out).text, O_WRONLY | O_CREAT | O_TRUNC, 0600);
+    posix_spawnattr_t attributes;
+    posix_spawnattr_init(&attributes);
+    if (leads_group) posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
     pid_t child;
-    int status = 0;
-    int refusal = posix_spawnp(&child, argv[0], &files, NULL, argv, environ);
+    if (posix_spawn(&child, words[0], &files, &attributes, words, environ) != 0) child = -1;
+    posix_spawnattr_destroy(&attributes);
     posix_spawn_file_actions_destroy(&files);
-    if (refusal) return -1;
-    while (waitpid(child, &status, WNOHANG) == 0) {
+    return child;
+}
+
+static pid_t start_node(const Scenario *s, Attempt attempt, int node, int port) {
+    Path program = {""};
+    if (readlink("/proc/self/exe", program.text, sizeof program.text - 1) < 0) return -1;
+    char *words[16] = {format_string("%s", program.text), format_string("train")}, **next = words + 2;
+    *next++ = format_string("%s", in_scratch(s, "flags.json").text);
+    *next++ = format_string("--model_name_or_path=%s", s->options.model_name_or_path);
+    *next++ = format_string("--output_dir=%s", in_scratch(s, attempt.name).text);
+    *next++ = format_string("--gradient_accumulation_steps=%d", s->packs);
+    *next++ = format_string("--nproc_per_node=%d", s->ranks / s->nodes);
+    *next++ = format_string("--nnodes=%d", s->nodes);
+    *next++ = format_string("--node_rank=%d", node);
+    *next++ = format_string("--master_port=%d", port);
+    if (attempt.fault) *next++ = format_string("--fault=%s", attempt.fault);
+    if (attempt.fault || attempt.mishap) *next++ = format_string("--stall_timeout=3");
+    if (attempt.mishap == FREEZES) *next++ = format_string("--max_steps=1000000");
+    pid_t child = start_process(s, node, words, attempt.mishap == FREEZES && node == s->nodes - 1);
+    while (next > words) free(*--next);
+    return child;
+}
+
+/* Returns the first node's exit status, or -1 if it could not be started. Its own watchdog bounds the wait. */
+static int train(const Scenario *s, Attempt attempt) {
+    int count = s->nodes - (attempt.mishap == NEVER_COMES), port = s->nodes > 1 ? free_port() : 0, status = 0;
+    pid_t *nodes = NEW(pid_t, count);
+    for (int node = 0; node < count; node++) nodes[node] = start_node(s, attempt, node, port);
+    pid_t first = nodes[0], to_freeze = attempt.mishap == FREEZES ? nodes[count - 1] : -1;
+    while (first > 0 && waitpid(first, &status, WNOHANG) == 0) {
+        struct stat metrics;
+        if (to_freeze > 0 && stat(metrics_of(s, attempt).text, &metrics) == 0 && metrics.st_size > 0)
+            kill(-to_freeze, SIGSTOP);
         progress_tick();
         sleep_seconds(0.02);
     }
+    if (to_freeze > 0) kill(-to_freeze, SIGKILL);
+    for (int node = 1; node < count; node++)
+        if (nodes[node] > 0) waitpid(nodes[node], NULL, 0);
+    free(nodes);
+    if (first < 0) return -1;
     return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
-}
-
-/* Under mpirun if `launched`. Otherwise one process takes every rank's packs. */
-static int train(const Scenario *s, bool launched, const char *fault) {
-    Path program = {""}, flags = in_scratch(s, "flags.json"), output = in_scratch(s, fault ? "faulty" : "out");
-    if (readlink("/proc/self/exe", program.text, sizeof program.text - 1) < 0) return -1;
-    Str ranks = strf("%d", s->ranks), packs = strf("%d", launched ? s->packs : s->packs * s->ranks);
-    const char **words = NULL;
-    int count = 0;
-    if (launched) {
-        APPEND(words, count, "mpirun");
-        APPEND(words, count, "-np");
-        APPEND(words, count, ranks.text);
-    }
-    const char *always[] = {program.text,
-                            "train",
-                            flags.text,
-                            "--model_name_or_path",
-                            s->options.model_name_or_path,
-                            "--output_dir",
-                            output.text,
-                            "--gradient_accumulation_steps",
-                            packs.text};
-    for (int i = 0; i < COUNT_OF(always); i++) APPEND(words, count, always[i]);
-    if (!launched) APPEND(words, count, "--expert_parallel_size=1");
-    if (fault) {
-        APPEND(words, count, "--stall_timeout=3");
-        APPEND(words, count, "--fault");
-        APPEND(words, count, fault);
-    }
-    APPEND(words, count, NULL);
-    int status = run_in_scratch(s, (char **)words);
-    free(words);
-    return status;
 }
 
 /* The length of a measured time, such as " for 3 s", at the start of the text, or 0. */
@@ -128,22 +137,42 @@ static bool print_losses(Path metrics, Error *err) {
     return ok;
 }
 
-bool run_lockstep(const Scenario *s, const char *fault, Error *err) {
-    if (!json_write(in_scratch(s, "flags.json").text, s->flags, err)) return false;
-    set_up_launcher();
-    fflush(stdout);
-    int status = s->ranks > 1 && WIRE_HAS_MPI ? train(s, true, fault) : -1;
-    bool alone = status < 0 && s->ranks > 1;
-    if (alone && fault) {
-        printf("  --fault %s is left out, since it needs MPI and mpirun.\n", fault);
-        return true;
+/* Only whom the report names, since its port and its step differ each time. */
+static bool print_culprit(Path errors, Error *err) {
+    Text text = {0};
+    bool ok = file_read_all(errors.text, 1 << 28, &text, err);
+    char *report = ok && text.data ? strstr(text.data, "lockstep: ") : NULL;
+    if (report) {
+        char *port = strstr(report, " to port ");
+        int length = (int)min64(strcspn(report, ";\n"), port ? port - report : text.size);
+        printf("    ");
+        print_without_times(strf("%.*s ...\n", length, report).text);
     }
-    if (status < 0) status = train(s, false, fault);
+    free(text.data);
+    return ok && print_lines(errors, "The fault is on ", err);
+}
+
+static bool show(const Scenario *s, Attempt attempt, Error *err) {
+    static const char *const mishaps[] = {"", ", of which the last never comes,",
+                                          ", of which the last is cut off after a step,"};
+    int status = train(s, attempt);
     if (status < 0) return fail(err, "cannot start `lockstep train`");
-    printf("  `lockstep train%s%s` on %d rank%s%s exits %d:\n", fault ? " --fault " : "", fault ? fault : "", s->ranks,
-           s->ranks == 1 ? "" : "s", alone ? "' packs, in one process for want of MPI or mpirun," : "", status);
-    if (status == 0 && !(print_lines(in_scratch(s, "stdout"), "Plan ", err) &&
-                         print_losses(in_scratch(s, fault ? "faulty/metrics.jsonl" : "out/metrics.jsonl"), err)))
-        return false;
-    return print_lines(in_scratch(s, "stderr"), status == 0 || status == EXIT_JOB_FAILED ? "lockstep: " : "", err);
+    printf("  `lockstep train%s%s` on %d rank%s%s%s exits %d:\n", attempt.fault ? " --fault " : "",
+           attempt.fault ? attempt.fault : "", s->ranks, s->ranks == 1 ? "" : "s",
+           s->nodes > 1 ? strf(" of %d nodes", s->nodes).text : "", mishaps[attempt.mishap], status);
+    Path output = stream_of(s, 0, STDOUT_FILENO), errors = stream_of(s, 0, STDERR_FILENO);
+    if (attempt.mishap) return print_culprit(errors, err);
+    if (status == 0 && !(print_lines(output, "Plan ", err) && print_losses(metrics_of(s, attempt), err))) return false;
+    return print_lines(errors, status == 0 || status == EXIT_JOB_FAILED ? "lockstep: " : "", err);
+}
+
+bool run_lockstep(const Scenario *s, Error *err) {
+    printf("\nlockstep on the same input\n");
+    fflush(stdout);
+    launch_forget();
+    setenv("LOCKSTEP_LISTEN_ADDR", LOOPBACK, true);
+    return json_write(in_scratch(s, "flags.json").text, s->flags, err) && show(s, (Attempt){.name = "out"}, err) &&
+           (!s->fault || show(s, (Attempt){.name = "faulty", .fault = s->fault}, err)) &&
+           (s->nodes == 1 || (show(s, (Attempt){.name = "absent", .mishap = NEVER_COMES}, err) &&
+                              show(s, (Attempt){.name = "cut", .mishap = FREEZES}, err)));
 }

@@ -146,7 +146,8 @@ static Outcome run_steps(PeerRun *run) {
 bool run_collectives(Scenario *s, Outcome *outcome, Error *err) {
     if (s->ranks < 2)
         return fail(err, "one rank cannot diverge; %s",
-                    s->live ? "start --live with `mpirun -np N`" : "give the scenario at least 2 \"ranks\"");
+                    s->live ? "start --live with --nproc_per_node N, or `mpirun -np N`"
+                            : "give the scenario at least 2 \"ranks\"");
     if (!scenario_index(s, false, err) || !job_prepare(&s->job, s->job.corpus.capacity, err)) return false;
     job_load(&s->job);
     PeerRun run = {.peer = peer_create(s), .views = NEW(const Plan *, s->ranks), .stops = NEW(int, s->ranks)};

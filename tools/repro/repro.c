@@ -51,15 +51,10 @@ static void introduce(const Scenario *s) {
     free(about);
 }
 
-static bool contrast(const Scenario *s, Error *err) {
-    printf("\nlockstep on the same input\n");
-    return run_lockstep(s, NULL, err) && (!s->fault || run_lockstep(s, s->fault, err));
-}
-
 static bool check_request(const Options *options, World world, Error *err) {
     if (options->arguments.count > 1) return fail(err, "repro takes one scenario; its flags go in its file");
     if (options->device == DEVICE_CUDA) return fail(err, "--device cuda: repro runs on the CPU; leave the flag out");
-    return world.ranks == 1 || options->live || fail(err, "start repro without mpirun, or add --live");
+    return world.ranks == 1 || options->live || fail(err, "start repro as one process, or add --live");
 }
 
 static int list(World world) {
@@ -83,7 +78,7 @@ int command_repro(Options *options, World world) {
     ok = agree(world, ok, &err);
     if (ok && world.rank == 0) introduce(&s);
     ok = ok && show(&s, mechanism_of(s.expected), &reproduced, &err) &&
-         (s.live || (show_controls(&s, path.text, &reproduced, &err) && contrast(&s, &err)));
+         (s.live || (show_controls(&s, path.text, &reproduced, &err) && run_lockstep(&s, &err)));
     scenario_close(&s);
     if (!agree(world, ok, &err)) return report_agreed(world, &err, EXIT_BAD_INPUT);
     if (world.rank == 0) printf("\nThe failure was %sreproduced.\n", reproduced ? "" : "not ");

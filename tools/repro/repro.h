@@ -20,7 +20,7 @@ typedef struct {
     const char *name;
     const char *fault; /* may be NULL */
     Outcome expected;
-    int ranks;
+    int ranks, nodes;
     int packs; /* per rank per step */
     Peer peer;
     Path scratch; /* a folder of its own, for random weights and lockstep's output */
@@ -48,5 +48,6 @@ void scenario_close(Scenario *s);
 typedef bool Mechanism(Scenario *s, Outcome *outcome, Error *err);
 Mechanism run_collectives, run_truncation, run_preprocessing;
 
-/* contrast.c: runs `lockstep train` on the scenario's input, with a fault or NULL, and prints how it went. */
-bool run_lockstep(const Scenario *s, const char *fault, Error *err);
+/* contrast.c: runs `lockstep train` on the scenario's input, undisturbed and with its faults, and prints how it went.
+ */
+bool run_lockstep(const Scenario *s, Error *err);

@@ -70,14 +70,17 @@ static bool read_members(Scenario *s, json_t **changes, Error *err) {
     const char *outcome = "finish", *experts = "used", *batches = "own", *about;
     json_t *controls = NULL, *fault = NULL;
     json_error_t why;
+    s->nodes = 1;
     s->peer.bucket_size = 500000000; /* DeepSpeed's default */
-    if (json_unpack_ex(s->json, &why, JSON_STRICT, "{ss s?s s?s si so s?o s?o s?o s?{s?s s?s s?b s?I}}", "name",
-                       &s->name, "about", &about, "outcome", &outcome, "ranks", &s->ranks, "flags", &s->flags, "fault",
-                       &fault, "random_weights", changes, "controls", &controls, "peer", "experts", &experts, "batches",
-                       &batches, "dummy_image", &s->peer.dummy_image, "bucket_size", &s->peer.bucket_size) != 0)
+    if (json_unpack_ex(s->json, &why, JSON_STRICT, "{ss s?s s?s si s?i so s?o s?o s?o s?{s?s s?s s?b s?I}}", "name",
+                       &s->name, "about", &about, "outcome", &outcome, "ranks", &s->ranks, "nodes", &s->nodes, "flags",
+                       &s->flags, "fault", &fault, "random_weights", changes, "controls", &controls, "peer", "experts",
+                       &experts, "batches", &batches, "dummy_image", &s->peer.dummy_image, "bucket_size",
+                       &s->peer.bucket_size) != 0)
         return fail(err, "%s; docs/repro.md lists a scenario's members", escaped(why.text).text);
     s->fault = json_string_value(fault);
     if (s->ranks < 1 || s->ranks > 1024) return fail(err, "\"ranks\" is %d; give 1 to 1024", s->ranks);
+    if (s->nodes < 1 || s->ranks % s->nodes) return fail(err, "\"nodes\" is %d; give a divisor of \"ranks\"", s->nodes);
     if (!json_is_object(s->flags) || (*changes && !json_is_object(*changes) && !json_is_null(*changes)))
         return fail(err, "\"flags\" and \"random_weights\" must be objects");
     bool listed = !controls || json_is_array(controls);
@@ -104,6 +107,7 @@ static bool parse_flags(Scenario *s, Error *err) {
     if (o->data.use_packed_ds) o->per_device_train_batch_size = 1;
     o->gradient_accumulation_steps = s->packs;
     o->expert_parallel_size = 1; /* this process stands for every rank */
+    o->sequence_parallel_size = 1;
     o->packs_per_gather = 1;
     o->ranks_per_node = 0;
     return true;
@@ -147,6 +151,13 @@ static bool make_random_model(Scenario *s, json_t *changes, Error *err) {
     return ok && use_model(s, made.text, err);
 }
 
+/* The file's groups may not divide these ranks, and the peer has none. */
+static void replace_ranks(json_t *scenario, int ranks) {
+    json_object_set_new(scenario, "ranks", json_integer(ranks));
+    json_object_del(json_member(scenario, "flags"), "expert_parallel_size");
+    json_object_del(json_member(scenario, "flags"), "sequence_parallel_size");
+}
+
 bool scenario_open(Scenario *s, const char *path, json_t *control, int ranks, Error *err) {
     *s = (Scenario){.json = json_read_object(path, err)};
     if (!s->json) return false;
@@ -154,7 +165,8 @@ bool scenario_open(Scenario *s, const char *path, json_t *control, int ranks, Er
         json_object_del(s->json, "outcome");
         json_object_update_recursive(s->json, control);
     }
-    if (ranks) json_object_set_new(s->json, "ranks", json_integer(ranks));
+    if (control || ranks) json_object_del(s->json, "nodes"); /* only the contrast has any */
+    if (ranks) replace_ranks(s->json, ranks);
     json_t *changes = NULL;
     if (!read_members(s, &changes, err) || !read_flags(s, path_parent(path).text, err))
         return fail_within(err, "%s", escaped(path).text);

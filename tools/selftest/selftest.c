@@ -174,9 +174,8 @@ static void try_case(Selftest *s, const Case *c, bool timed) {
     Trial wanted = s->cpu, got = s->device;
     Error err;
     double error = 0, rate = 0;
-    CudaOptions gpu = {.local_rank = s->node.rank,
-                       .local_ranks = s->node.ranks,
-                       .experts_by_library = ends_with(c->name, "by_cublas")};
+    CudaOptions gpu = {
+        .local_rank = s->node.gpu, .local_ranks = s->node.gpus, .experts_by_library = ends_with(c->name, "by_cublas")};
     if (gpu.experts_by_library && !got.backend->on_gpu) return;
     bool ok = (!got.backend->on_gpu || cuda_backend(&gpu, &err)) && run_once(&wanted, c, &err) &&
               run_once(&got, c, &err) && compare(&got, &wanted, &error, &err);
@@ -262,7 +261,7 @@ static bool open_devices(Selftest *s, Error *err) {
         say(s, strf("testing the CPU: %s", err->text).text);
         return true;
     }
-    s->device.backend = cuda_backend(&(CudaOptions){.local_rank = s->node.rank, .local_ranks = s->node.ranks}, err);
+    s->device.backend = cuda_backend(&(CudaOptions){.local_rank = s->node.gpu, .local_ranks = s->node.gpus}, err);
     return agree(s->world, s->device.backend, err);
 }
 

@@ -33,7 +33,7 @@ typedef struct {
     Routes routes;
     ResidualArgs residual;
     double flops, bytes; /* of one product, or of one pass over the main tensor */
-    TrialTensor tensors[16];
+    TrialTensor tensors[20];
     int n_tensors;
 } Trial;
 

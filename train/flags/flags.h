@@ -1,6 +1,6 @@
 /* What the parts of the option parser share. The rest of the program needs only train/options.h.
  * parse.c reads words and files, value.c stores them in the fields that table.c names, and settle.c, model.c,
- * pictures.c, tuner.c, template.c and prompt.c then add the defaults and the checks. */
+ * pictures.c, tuner.c, template.c, preference.c and prompt.c then add the defaults and the checks. */
 #pragma once
 #include <stddef.h>
 
@@ -75,6 +75,7 @@ bool command_is(const Options *options, const char *commands); /* one of these, 
 bool deepspeed_apply(Options *options, Error *err);
 /* Replaces a hub name in model_name_or_path by its folder in the local Hugging Face cache. */
 bool hub_resolve(Options *options, Error *err);
+bool hub_find(Options *options, const char *flag, const char **field, Error *err); /* the same for another flag */
 
 /* model.c, in the order of their use. */
 bool model_find(Options *options, Error *err); /* by its flag, or as the base of --adapters */
@@ -87,6 +88,7 @@ bool model_takes(const Options *options, const char *flag); /* false for another
 bool pictures_imply(Options *options, Error *err);
 bool model_settle(Options *options, Error *err);
 void model_describe_rewiring(const Options *options, Text *appended); /* warns where a default overrides the config */
+void model_describe_blurring(const Options *options, Text *appended); /* warns where --max_pixels saves nothing */
 
 bool tuner_settle(Options *options, Error *err);
 
@@ -95,5 +97,7 @@ bool template_settle(Options *options, Error *err);
 bool asks_for_swift_rules(const Options *options); /* by --model or --template, and with no --conv_style */
 bool template_tiles_by_processor(const Options *options);
 bool template_read_jinja(const Options *options, Text *appended, Error *err); /* the model's chat template, if any */
+bool preference_settle(Options *options, Error *err);
+void preference_describe(const Options *options, Text *appended);
 /* prompt.c turns the flags that change a sample's text and labels into what data/ follows. */
 bool prompt_settle(Options *options, Error *err);

@@ -40,20 +40,23 @@ static bool find_snapshot(const char *cache, const char *name, Path *snapshot) {
     return length && path_is_folder(snapshot->text);
 }
 
-bool hub_resolve(Options *options, Error *err) {
-    const char *name = options->model_name_or_path;
-    options->model_name = name;
+bool hub_find(Options *options, const char *flag, const char **field, Error *err) {
+    const char *name = *field;
     if (path_is_folder(name)) return true;
     if (path_exists(name) || !is_hub_name(name))
-        return fail(err,
-                    "--model_name_or_path %s: %s; give the folder that holds config.json, or a hub name as OWNER/NAME",
+        return fail(err, "--%s %s: %s; give the folder that holds config.json, or a hub name as OWNER/NAME", flag,
                     escaped(name).text, path_exists(name) ? "not a folder" : "no such folder");
     Path cache = cache_folder(), snapshot;
     if (!find_snapshot(cache.text, name, &snapshot))
         return fail(err,
-                    "--model_name_or_path %s: no such folder, and no such model in the Hugging Face cache at %s; "
+                    "--%s %s: no such folder, and no such model in the Hugging Face cache at %s; "
                     "check the path, or fetch the model with `hf download %s`",
-                    name, escaped(cache.text).text, name);
-    options->model_name_or_path = options_own(options, format_string("%s", snapshot.text));
+                    flag, name, escaped(cache.text).text, name);
+    *field = options_own(options, format_string("%s", snapshot.text));
     return true;
+}
+
+bool hub_resolve(Options *options, Error *err) {
+    options->model_name = options->model_name_or_path;
+    return hub_find(options, "model_name_or_path", &options->model_name_or_path, err);
 }

@@ -97,6 +97,8 @@ static bool find_flag(const char *command, const char *spelling, Str *name, bool
 /* Sets a flag, and those that its spelling also decides. */
 static bool give(Options *options, const char *name, const json_t *value, const char *folder, Error *err) {
     if (strcmp(name, "model") == 0) options->from_swift = true;
+    if (word_index("max_length max_packed_tokens packing_length", name) >= 0)
+        options->packs_follow_max_length = strcmp(name, "max_length") == 0;
     bool is_accumulation = strcmp(name, "gradient_accumulation_steps") == 0;
     if (is_accumulation || strcmp(name, "global_batch_size") == 0) /* the later of the two holds */
         flag_withdraw(options, is_accumulation ? "global_batch_size" : "gradient_accumulation_steps");

@@ -10,11 +10,13 @@
 /* The flags that say how a model sees pictures. */
 static const char IMAGE_FLAGS[] =
     "force_image_size vision_select_layer ps_version dynamic_image_size use_thumbnail min_dynamic_patch "
-    "max_dynamic_patch max_pixels pad2square normalize_type stored_pixels do_image_splitting image_longest_edge";
+    "max_dynamic_patch max_pixels pad2square normalize_type stored_pixels do_image_splitting image_longest_edge "
+    "image_min_token_num image_max_token_num bbox_format";
 /* The flags that a vision model takes only if they are among its own_flags. A language model ignores them all. */
 static const char FAMILY_FLAGS[] =
     "force_image_size vision_select_layer ps_version dynamic_image_size use_thumbnail min_dynamic_patch "
-    "max_dynamic_patch pad2square normalize_type drop_path_rate do_image_splitting image_longest_edge";
+    "max_dynamic_patch pad2square normalize_type drop_path_rate do_image_splitting image_longest_edge "
+    "image_min_token_num image_max_token_num bbox_format";
 /* The flags that say how the vision tower feeds the projector. */
 static const char WIRING_FLAGS[] = "vision_select_layer ps_version";
 
@@ -116,6 +118,30 @@ static void imply_swift_variables(Options *options) {
         if (getenv(variables[i][1])) flag_imply(options, variables[i][0], getenv(variables[i][1]));
 }
 
+/* ms-swift's variables for Qwen-VL. Of two for one flag, the later wins. */
+static bool imply_qwen_variables(Options *options, Error *err) {
+    static const struct {
+        const char *name, *flag;
+        bool in_pixels;
+    } variables[] = {
+        {"MIN_PIXELS", "image_min_token_num", true},  {"IMAGE_MIN_TOKEN_NUM", "image_min_token_num", false},
+        {"MAX_PIXELS", "image_max_token_num", true},  {"IMAGE_MAX_TOKEN_NUM", "image_max_token_num", false},
+        {"QWENVL_BBOX_FORMAT", "bbox_format", false},
+    };
+    int64_t side = options->config->vision.image_size;
+    for (int i = 0; i < COUNT_OF(variables); i++) {
+        const char *value = getenv(variables[i].name), *flag = variables[i].flag;
+        if (!value || !value[0] || flag_given(options, flag)) continue;
+        char *end;
+        long pixels = strtol(value, &end, 10);
+        Str text = variables[i].in_pixels && !*end ? strf("%ld", pixels / (side * side)) : escaped(value);
+        if (!flag_imply(options, flag, text.text))
+            return fail(err, "$%s is %s, which gives no value that --%s takes; mend it, or unset it", variables[i].name,
+                        escaped(value).text, flag);
+    }
+    return true;
+}
+
 /* Each source overrides those before it. InternVL's own trainer goes by its flags alone. ms-swift keeps the config's
  * wiring, and tiles by the processor or by its variables. */
 bool pictures_imply(Options *options, Error *err) {
@@ -136,7 +162,8 @@ bool pictures_imply(Options *options, Error *err) {
     if ((by_files || by_swift_rules) && options->adapters && !imply_saved_image_flags(options, options->adapters, err))
         return false;
     if (swift_tiles && !by_processor && !command_is(options, "merge")) imply_swift_variables(options);
-    return true;
+    bool sees_whole = options->config->image.tiling == TILING_WHOLE;
+    return !sees_whole || command_is(options, "merge") || imply_qwen_variables(options, err);
 }
 
 json_t *options_image_flags(const Options *options) {
@@ -162,6 +189,23 @@ void model_describe_rewiring(const Options *options, Text *appended) {
         }
         json_decref(used);
     }
+    const char *style = options->conv_style;
+    const char *own_style = json_member_string(options->config->image_flags, "conv_style", style);
+    if (style && !flag_given(options, "conv_style") && strcmp(own_style, style) != 0)
+        text_printf(appended,
+                    "Warning: config.json names the template %s, which lockstep lacks, so the model is taught %s. "
+                    "Give --conv_style %s if that is meant\n",
+                    escaped(own_style).text, style, style);
+}
+
+void model_describe_blurring(const Options *options, Text *appended) {
+    int64_t side = options->data.force_image_size;
+    if (options->data.max_pixels <= 0 || !has_vision(options)) return;
+    if (options->config->image.tiling != TILING_BY_ASPECT || options->data.dynamic_image_size) return;
+    text_printf(appended,
+                "Warning: --max_pixels only blurs here, and saves no token or memory: every picture is then resized to "
+                "%ld x %ld. Leave it out\n",
+                side, side);
 }
 
 /* Checks, and what data/ needs */
@@ -185,8 +229,9 @@ static bool check_family_flags(const Options *options, Error *err) {
         flag_print(options, flag_named(name.text), &given);
         flag_print(&usual, flag_named(name.text), &fixed);
         if (strcmp(given.data, fixed.data) != 0)
-            ok = fail(err, "%s: this model cannot take that; leave it out. Its own flags for pictures are%s",
-                      given.data, as_flags(options->config->own_flags).text);
+            ok = fail(err, "%s: this model cannot take that; leave it out%s%s", given.data,
+                      options->config->own_flags[0] ? ". Its own flags for pictures are" : "",
+                      as_flags(options->config->own_flags).text);
         free(given.data);
         free(fixed.data);
     }
@@ -234,5 +279,6 @@ static bool settle_pictures(Options *options, Error *err) {
 bool model_settle(Options *options, Error *err) {
     options->data.vocabulary = options->config->text.vocabulary;
     note_flags_without_effect(options);
+    if (!has_vision(options)) options->data.plain_boxes = false;
     return !has_vision(options) || settle_pictures(options, err);
 }

@@ -69,7 +69,8 @@ static void settle_labels(Options *o) {
 /* InternVL's rules have none of these. The first release accepted the values that are dropped here, to no effect. */
 static bool check_for_conv_style(Options *o, Error *err) {
     bool has_system = o->system && o->system[0];
-    if (has_system || strcmp(o->loss_scale, "default") != 0)
+    bool scales_loss = strcmp(o->loss_scale, o->rlhf_type == RLHF_NONE ? "default" : "last_round") != 0;
+    if (has_system || scales_loss)
         return fail(err,
                     "--%s needs ms-swift's rules, but the template is InternVL's own, because %s; "
                     "leave it out, or start a run with --template and no --conv_style",

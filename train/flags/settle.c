@@ -117,6 +117,8 @@ static bool check(const Options *options, Error *err) {
            check_sign("aligner_lr", options->aligner_lr, "--learning_rate", err) &&
            check_order("min_dynamic_patch", data->min_dynamic_patch, "max_dynamic_patch", data->max_dynamic_patch,
                        err) &&
+           check_order("image_min_token_num", data->image_min_token_num, "image_max_token_num",
+                       data->image_max_token_num, err) &&
            check_order("min_num_frame", data->min_num_frame, "max_num_frame", data->max_num_frame, err) &&
            check_count("save_steps", options->save_steps, err) && check_count("eval_steps", options->eval_steps, err) &&
            check_count("logging_steps", options->logging_steps, err) &&
@@ -125,8 +127,9 @@ static bool check(const Options *options, Error *err) {
 
 static bool check_ranking(const Options *o, const char *flag, bool is_known, Error *err) {
     if (!is_known)
-        return fail(err, "--metric_for_best_model %s: not supported; give loss, token_acc or exact_match",
-                    escaped(o->metric_for_best_model).text);
+        return fail(err, "--metric_for_best_model %s: not supported; give loss, token_acc or exact_match%s",
+                    escaped(o->metric_for_best_model).text,
+                    o->data.pairs ? ", or a field of evaluations.jsonl such as rewards/accuracies" : "");
     if (o->eval_strategy == EVERY_NEVER || o->save_strategy == EVERY_NEVER)
         return fail(err,
                     "--%s needs checkpoints that are evaluated; give --val_dataset or --split_dataset_ratio, and let "
@@ -150,8 +153,10 @@ static bool settle_ranking(Options *o, Error *err) {
     }
     if (starts_with(o->metric_for_best_model, "eval_")) o->metric_for_best_model += strlen("eval_");
     const char *metric = o->metric_for_best_model;
-    bool is_loss = strcmp(metric, "loss") == 0;
-    bool is_known = is_loss || strcmp(metric, "token_acc") == 0 || strcmp(metric, "exact_match") == 0;
+    bool is_loss = ends_with(metric, "loss");
+    bool is_known =
+        strcmp(metric, "loss") == 0 || strcmp(metric, "token_acc") == 0 || strcmp(metric, "exact_match") == 0;
+    for (int i = 0; i < pair_metrics_in(o); i++) is_known |= strcmp(metric, PAIR_METRIC_NAMES[i]) == 0;
     bool is_of_run = command_is(o, "train plan data") && (o->data.meta_path || o->data.dataset.count);
     const char *flag = o->load_best_model_at_end ? "load_best_model_at_end" : "early_stop_interval";
     if (decides && is_of_run && !check_ranking(o, flag, is_known, err)) return false;
@@ -165,7 +170,26 @@ static bool settle_ranking(Options *o, Error *err) {
     return true;
 }
 
+static int64_t fewest_ranks(const Options *options) {
+    int64_t ranks = options->sequence_parallel_size;
+    while (ranks % options->expert_parallel_size) ranks += options->sequence_parallel_size;
+    return ranks;
+}
+
+/* `plan` and `data` size the job that `train` would start from the same flags and variables. Where those name no
+ * ranks, `data` takes the fewest that the job's groups need: what is wrong with the records does not depend on them. */
+static bool imply_ranks(Options *options, Error *err) {
+    NodeFlags f = options->nodes;
+    if (!node_flags_complete(&f, err)) return false;
+    int64_t ranks = max64(f.nnodes, 1) * max64(f.nproc_per_node, 1);
+    if (ranks == 1 && command_is(options, "data")) ranks = fewest_ranks(options);
+    flag_imply(options, "world_size", strf("%ld", ranks).text);
+    if (f.nnodes > 1 && f.nproc_per_node) flag_imply(options, "ranks_per_node", strf("%ld", f.nproc_per_node).text);
+    return true;
+}
+
 static bool settle(Options *options, Error *err) {
+    if (command_is(options, "plan data") && !imply_ranks(options, err)) return false;
     if (command_is(options, "repro") && options->live) flag_imply(options, "stall_timeout", "5");
     if (!flag_serves(flag_named("model_name_or_path"), options->command)) return true;
     if (!model_find(options, err)) return false;
@@ -178,7 +202,8 @@ static bool settle(Options *options, Error *err) {
     if (options->legacy_flags) ignore_as_first_release(options);
     if (options->save_strategy == EVERY_NEVER || options->save_only_model) flag_imply(options, "save_minutes", "0");
     settle_strictness(options);
-    if (!template_settle(options, err) || !prompt_settle(options, err) || !model_imply(options, err)) return false;
+    if (!template_settle(options, err) || !preference_settle(options, err)) return false;
+    if (!prompt_settle(options, err) || !model_imply(options, err)) return false;
     if (options->data.use_packed_ds) flag_imply(options, "per_device_train_batch_size", "1");
     options->data.decode = options->decode || options->dump; /* a dump holds only samples that decode */
     settle_evaluation(options);
@@ -204,16 +229,41 @@ static bool settle_accumulation(Options *options, int ranks, Error *err) {
         options->gradient_accumulation_steps = ceil_div(global ? global : SWIFT_BATCH, at_once);
     if (!global || global == at_once * options->gradient_accumulation_steps) return true;
     return fail(err,
-                "a step of %ld (--global_batch_size, or train_batch_size in the ZeRO file) is not %d ranks x "
+                "a step of %ld (--global_batch_size, or train_batch_size in the ZeRO file) is not %d %s x "
                 "--per_device_train_batch_size %ld x --gradient_accumulation_steps %ld; change one of them",
-                global, ranks, options->per_device_train_batch_size, options->gradient_accumulation_steps);
+                global, ranks, options->sequence_parallel_size > 1 ? "groups" : "ranks",
+                options->per_device_train_batch_size, options->gradient_accumulation_steps);
+}
+
+static bool check_sequence_parallelism(const Options *options, int ranks, Error *err) {
+    const TextConfig *text = &options->config->text;
+    int64_t size = options->sequence_parallel_size;
+    if (ranks % size == 0 && heads_divide(text, size)) return true;
+    Text sizes = {0};
+    text_printf(&sizes, "1");
+    for (int n = 2; n <= ranks; n++)
+        if (ranks % n == 0 && heads_divide(text, n)) text_printf(&sizes, ", %d", n);
+    Str undivided = strf("the model's %ld query heads", text->attention.heads);
+    if (text->deltanet.key_heads % size) undivided = strf("DeltaNet's %ld key heads", text->deltanet.key_heads);
+    if (heads_divide(text, size))
+        undivided = strf("the number of ranks%s, which is %d",
+                         command_is(options, "plan data") ? " (--world_size)" : "", ranks);
+    error_set(err, "--sequence_parallel_size %ld does not divide %s; the sizes that work here are: %s", size,
+              undivided.text, sizes.data);
+    free(sizes.data);
+    return false;
 }
 
 bool options_for_ranks(Options *options, int ranks, Error *err) {
-    if (command_is(options, "train plan data eval") && ranks % options->expert_parallel_size != 0)
+    if (!command_is(options, "train plan data eval")) {
+        options->sequence_parallel_size = 1; /* the others run as one process, and may be given a run's flags */
+        return true;
+    }
+    if (ranks % options->expert_parallel_size != 0)
         return fail(err, "--expert_parallel_size %ld does not divide the %d ranks; give a divisor of that number",
                     options->expert_parallel_size, ranks);
-    return !command_is(options, "train plan data eval") || settle_accumulation(options, ranks, err);
+    return check_sequence_parallelism(options, ranks, err) &&
+           settle_accumulation(options, options_data_ranks(options, ranks), err);
 }
 
 int64_t options_packs_per_step(const Options *options) {

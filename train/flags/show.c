@@ -90,10 +90,14 @@ void options_describe(const Options *options, Text *appended) {
                       options->from_swift ? "implied, with ms-swift's defaults because of --model" : "implied",
                       appended);
     if (options->data.chat) text_printf(appended, "template: %s\n", options_describe_template(options).text);
+    preference_describe(options, appended);
     if (options->legacy_flags && !flag_given(options, "legacy_flags"))
         text_printf(appended,
                     "Note: this run began with --legacy_flags, or on the first release, and keeps its batches\n");
-    if (options->config) model_describe_rewiring(options, appended);
+    if (options->config) {
+        model_describe_rewiring(options, appended);
+        model_describe_blurring(options, appended);
+    }
     if (!json_object_size(options->unused)) return;
     text_printf(appended, "accepted, with no effect:");
     const char *name;

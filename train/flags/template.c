@@ -164,6 +164,14 @@ static void use_name_of(Options *o, const ChatFormat *chat) {
 
 bool asks_for_swift_rules(const Options *o) { return !o->conv_style && (o->from_swift || flag_given(o, "template")); }
 
+/* All of a model's templates write tools alike. */
+static bool check_agent_template(const Options *o, const ChatFormat *chat, Error *err) {
+    const char *given = o->agent_template, *own = chat->tools ? chat->tools->name : "hermes";
+    return !given || !given[0] || strcmp(given, "None") == 0 || word_index(own, given) >= 0 ||
+           fail(err, "--agent_template %s: not supported for this model; give %s, or leave it out", escaped(given).text,
+                own);
+}
+
 bool template_settle(Options *o, Error *err) {
     if (!choose(o, err)) return false;
     const ChatFormat *chat = first_candidate(o);
@@ -171,7 +179,7 @@ bool template_settle(Options *o, Error *err) {
     if (o->conv_style && o->template && word_index(o->conv_style, o->template) < 0) flag_has_no_effect(o, "template");
     if (o->conv_style || o->template) use_name_of(o, chat);
     if (asks_for_swift_rules(o)) flag_imply(o, "truncation_strategy", "delete");
-    return true;
+    return check_agent_template(o, chat, err);
 }
 
 bool template_tiles_by_processor(const Options *o) { return first_candidate(o)->tiles_by_processor; }
@@ -185,6 +193,9 @@ static bool lacks_slot(const ChatFormat *chat, const Tokenizer *tokenizer) {
 /* The first candidate whose needs are met. It gives way to the next if the tokenizer lacks its token for pictures. */
 bool options_for_tokenizer(Options *o, const Tokenizer *tokenizer, Error *err) {
     Str offered = template_names(o->config, RULES_SWIFT), lacked = {""};
+    if (o->config->needs_tokenizer_json && !folder_has(o->model_name_or_path, "tokenizer.json"))
+        return fail(err, "%s has no tokenizer.json, which alone says how this model splits text; copy it there",
+                    escaped(o->model_name_or_path).text);
     if (!o->conv_style && !o->template && o->config->choose_template)
         return fail(err, "%s: no template can be chosen for this model, because %s; give --template, one of: %s",
                     escaped(o->model_name).text, o->why_template.text, offered.text);

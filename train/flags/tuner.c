@@ -50,6 +50,12 @@ static void note_idle_rate(Options *o, const char *rate, bool is_frozen, const c
         flag_has_no_effect(o, strf("%s (without --%s False)", rate, freeze_flag).text);
 }
 
+static void note_unadaptable_projector(Options *o) {
+    const ConnectorNames *names = o->config->connector.names;
+    if (o->tuner_type == TUNER_LORA && names && names->matrix && flag_given(o, "freeze_mlp") && !o->freeze_mlp)
+        flag_has_no_effect(o, "freeze_aligner (LoRA cannot adapt this projector; --modules_to_save trains it whole)");
+}
+
 bool tuner_settle(Options *options, Error *err) {
     if (options->tuner_type != TUNER_FULL && (options->use_llm_lora || options->use_backbone_lora))
         return fail(err, "--tuner_type %s contradicts --use_llm_lora and --use_backbone_lora; ask for LoRA in one way",
@@ -62,5 +68,6 @@ bool tuner_settle(Options *options, Error *err) {
     bool tower_is_frozen = options->freeze_backbone && !options->unfreeze_vit_layers && !options->use_backbone_lora;
     note_idle_rate(options, "vit_lr", tower_is_frozen, "freeze_vit");
     note_idle_rate(options, "aligner_lr", options->freeze_mlp, "freeze_aligner");
+    note_unadaptable_projector(options);
     return check_lora_flags_act(options, err);
 }

@@ -246,15 +246,29 @@ void flag_withdraw(Options *options, const char *name) {
     json_object_del(options->given, name);
 }
 
+/* The first release refused these, unless the value was empty or None. So such a value still means no flag. */
+#define ONCE_REFUSED                                                                                                   \
+    "loss_type sigmoid_loss_weight bco_pair_loss_weight rpo_alpha rlhf_type load_best_model_at_end "                   \
+    "sequence_parallel_size truncation_strategy loss_scale vit_lr aligner_lr use_rslora modules_to_save "              \
+    "nproc_per_node nnodes node_rank master_addr master_port"
+
+static bool means_no_flag(const Flag *flag, const char *name, const json_t *value) {
+    const json_t *only = json_array_size(value) == 1 ? json_array_get(value, 0) : value;
+    const char *string = json_string_value(only);
+    if (!string) return json_is_null(value);
+    bool is_none = strcmp(string, "None") == 0;
+    if (word_index(ONCE_REFUSED, name) >= 0) return is_none || !string[0];
+    bool takes_any_word = flag->kind == WORD || flag->kind == TEXT || flag->kind == OUTPUT || is_list(flag);
+    return is_none && only == value && !takes_any_word;
+}
+
 bool flag_give(Options *options, const char *name, const json_t *value, const char *folder, Error *err) {
     const Flag *flag = flag_named(name), *native = native_of(flag);
     if (flag->kind == HARMLESS) {
         flag_has_no_effect(options, name);
         return true;
     }
-    const char *string = json_string_value(value);
-    bool takes_any_word = flag->kind == WORD || flag->kind == TEXT || flag->kind == OUTPUT || is_list(flag);
-    if (json_is_null(value) || (string && strcmp(string, "None") == 0 && !takes_any_word)) {
+    if (means_no_flag(flag, name, value)) {
         if (flag->size) flag_withdraw(options, flag_name(native).text);
         return true;
     }

@@ -63,6 +63,15 @@ static void suggest_lora(Advice *advice) {
     parameters_free(&parameters);
 }
 
+/* The smallest group that fits. */
+static bool suggest_sequence_parallelism(Advice *advice, const char *besides, Settings s) {
+    for (s.model.sp_size++; s.model.sp_size <= s.plan.ranks; s.model.sp_size++) {
+        if (s.plan.ranks % s.model.sp_size || !heads_divide(advice->network->decoder.config, s.model.sp_size)) continue;
+        if (suggest(advice, strf("%s--sequence_parallel_size %d", besides, s.model.sp_size).text, s)) return true;
+    }
+    return false;
+}
+
 static void suggest_smaller_packs(Advice *advice) {
     Settings s = advice->lean;
     Capacity *c = &s.model.capacity;
@@ -70,17 +79,20 @@ static void suggest_smaller_packs(Advice *advice) {
         c->rows /= 2;
         c->tiles /= 2;
         c->longest = min64(c->longest, c->rows);
+        c->largest_view = min64(c->largest_view, c->tiles);
         Str flags =
             strf("packs of %ld tokens and %ld tiles: --max_packed_tokens and --num_images_expected, or a smaller batch",
-                 c->rows, c->tiles);
+                 c->rows, in_tile_units(&advice->network->parameters->config->image, c->tiles));
         if (suggest(advice, flags.text, s)) return;
     }
 }
 
-static void suggest_more_ranks(Advice *advice) {
+static void suggest_more_ranks(Advice *advice, bool has_groups) {
     Settings s = advice->lean;
-    for (s.plan.ranks *= 2; s.plan.ranks <= MOST_RANKS; s.plan.ranks *= 2)
+    for (s.plan.ranks *= 2; s.plan.ranks <= MOST_RANKS; s.plan.ranks *= 2) {
         if (suggest(advice, strf("%d ranks", s.plan.ranks).text, s)) return;
+        if (!has_groups) has_groups = suggest_sequence_parallelism(advice, strf("%d ranks and ", s.plan.ranks).text, s);
+    }
 }
 
 void advise_on_memory(const Network *network, Settings settings, int64_t room, Error *message) {
@@ -92,8 +104,9 @@ void advise_on_memory(const Network *network, Settings settings, int64_t room, E
         suggest_sharding(&advice);
         if (settings.model.on_gpu) suggest_offloading(&advice);
         if (settings.model.training) suggest_lora(&advice);
+        bool has_groups = suggest_sequence_parallelism(&advice, "", advice.lean);
         suggest_smaller_packs(&advice);
-        suggest_more_ranks(&advice);
+        suggest_more_ranks(&advice, has_groups);
     }
     Str need = strf("this job needs %s per rank, and --memory_limit is %s",
                     human_bytes(memory_needed(network, &settings)).text,

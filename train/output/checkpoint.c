@@ -8,11 +8,13 @@
 #include "base/path.h"
 #include "dist/agree.h"
 #include "model/files/check.h"
+#include "train/fast_kernels.h"
 #include "train/output/data_check.h"
 #include "train/output/folder.h"
 #include "train/output/manifest.h"
 #include "train/output/ownership.h"
 #include "train/output/save.h"
+#include "train/reference.h"
 
 static const char MODEL_KEY[] = "the input model";
 static const char *const state_stems[] = {
@@ -32,10 +34,16 @@ static Str describe_rope_and_padding(const TextConfig *t) {
                 t->rope.low_freq_factor, t->rope.high_freq_factor, t->rope.original_positions, t->pad_token);
 }
 
+bool configs_compute_alike(const Config *a, const Config *b) {
+    return strcmp(describe_config(a).text, describe_config(b).text) == 0 &&
+           strcmp(describe_rope_and_padding(&a->text).text, describe_rope_and_padding(&b->text).text) == 0;
+}
+
 json_t *run_identity(const Job *job) {
     const Options *o = job->options;
     json_t *identity = options_json(o, FLAGS_OF_RESULT);
-    json_int_t batch = job->world.ranks * o->per_device_train_batch_size * o->gradient_accumulation_steps;
+    json_int_t batch =
+        options_data_ranks(o, job->world.ranks) * o->per_device_train_batch_size * o->gradient_accumulation_steps;
     json_object_update_new(identity, json_pack("{sI ss ss}", "the global batch", batch, "the config",
                                                describe_config(o->config).text, MODEL_KEY, hex(job->fingerprint).text));
     json_object_update_new(identity, data_identity(job->corpus.train.dataset));
@@ -49,9 +57,10 @@ json_t *run_identity(const Job *job) {
 /* What the automatic choices were made for. */
 static json_t *layout_of(const Job *job) {
     const Options *o = job->options;
+    Str groups = o->sequence_parallel_size > 1 ? strf(" in groups of %ld", o->sequence_parallel_size) : (Str){""};
     return json_string(
-        strf("%s, %d ranks, batch %ld, accumulation %ld, stage %ld, experts over %ld, offload %d, limit %ld",
-             job->backend->on_gpu ? "cuda" : "cpu", job->world.ranks, o->per_device_train_batch_size,
+        strf("%s, %d ranks%s, batch %ld, accumulation %ld, stage %ld, experts over %ld, offload %d, limit %ld",
+             job->backend->on_gpu ? "cuda" : "cpu", job->world.ranks, groups.text, o->per_device_train_batch_size,
              o->gradient_accumulation_steps, o->zero_stage, o->expert_parallel_size, o->offload, o->memory_limit)
             .text);
 }
@@ -111,7 +120,8 @@ static bool write_manifest(const char *folder, const Text *from_ranks, int ranks
     Text lines = {0};
     Listing listing;
     bool ok = folder_list(folder, &listing, err) && manifest_add(&lines, folder, POSITION, err) &&
-              manifest_add(&lines, folder, INVENTORY, err);
+              manifest_add(&lines, folder, INVENTORY, err) &&
+              (!folder_has(folder, REFERENCE_SCORES) || manifest_add(&lines, folder, REFERENCE_SCORES, err));
     for (int i = 0; ok && i < listing.count; i++)
         if (!ends_with(listing.names[i], ".safetensors") && strcmp(listing.names[i], "state") != 0)
             ok = manifest_add(&lines, folder, listing.names[i], err);
@@ -122,12 +132,23 @@ static bool write_manifest(const char *folder, const Text *from_ranks, int ranks
     return ok;
 }
 
+/* The sum is a string, so that it keeps every bit. */
+static json_t *preference_state(const Job *job) {
+    RunningMean rewards = job->position.rewards;
+    return json_pack("{ss ss sI}", "reference", hex(job->reference.fingerprint).text, "reward_sum",
+                     strf("%.17g", rewards.sum).text, "reward_steps", (json_int_t)rewards.count);
+}
+
 static bool write_position(const Job *job, const char *folder, SaveCause cause, Error *err) {
     json_t *choices = json_object(), *state = json_object();
     json_object_set_new(choices, "layout", layout_of(job));
     json_object_set_new(choices, "recompute_layers", json_integer(job->settings.model.recompute_layers));
     json_object_set_new(choices, "packs_per_gather", json_integer(job->settings.plan.packs_per_gather));
     json_object_set_new(choices, "expert_slices", json_integer(job->settings.model.expert_slices));
+    if (job->settings.model.one_expert_window) json_object_set_new(choices, "one_expert_window", json_true());
+    for (FastKind kind = 0; kind < FAST_KINDS; kind++)
+        if (job->settings.fast_versions[kind])
+            json_object_set_new(choices, FAST_FLAGS[kind], json_integer(job->settings.fast_versions[kind]));
     json_object_set_new(state, "format", json_integer(CHECKPOINT_FORMAT));
     json_object_set_new(state, "steps", json_integer(job->position.steps));
     json_object_set_new(state, "updates", json_integer(job->position.updates));
@@ -135,6 +156,7 @@ static bool write_position(const Job *job, const char *folder, SaveCause cause, 
     json_object_set(state, "skipped", job->corpus.failed);
     json_object_set_new(state, "identity", run_identity(job));
     json_object_set_new(state, "choices", choices);
+    if (has_reference(job->options)) json_object_set_new(state, "preference", preference_state(job));
     if (cause == SAVE_BY_CLOCK) json_object_set_new(state, "timed", json_true());
     if (!saves_state(job, cause)) json_object_set_new(state, "only_model", json_true());
     bool ok = json_write(path_join(folder, POSITION).text, state, err);
@@ -169,6 +191,7 @@ static bool complete_folder(const Job *job, const char *folder, SaveCause cause,
     Path state = path_join(folder, "state");
     return folder_create(state.text, err) && write_position(job, folder, cause, err) &&
            dataset_write_inventory(job->corpus.train.dataset, path_join(folder, INVENTORY).text, err) &&
+           (!has_reference(job->options) || reference_write(job, folder, err)) &&
            write_manifest(folder, checksums, job->world.ranks, err) && folder_sync(state.text, err) &&
            folder_sync(folder, err);
 }
@@ -327,7 +350,16 @@ static void restore_choices(Job *job, const json_t *choices) {
     job->resumed.packs_per_gather = (int)json_integer_value(json_member(choices, "packs_per_gather"));
     json_int_t slices = json_integer_value(json_member(choices, "expert_slices")); /* the first release had none */
     job->resumed.expert_slices = (int)max64(1, min64(slices, MAX_SLICES));
+    job->resumed.one_expert_window = json_is_true(json_member(choices, "one_expert_window"));
+    for (FastKind kind = 0; kind < FAST_KINDS; kind++)
+        job->resumed.fast_versions[kind] = json_integer_value(json_member(choices, FAST_FLAGS[kind]));
     json_decref(layout);
+}
+
+static bool restore_preference(Job *job, const char *folder, const json_t *saved, Error *err) {
+    job->position.rewards = (RunningMean){.sum = strtod(json_member_string(saved, "reward_sum", "0"), NULL),
+                                          .count = json_integer_value(json_member(saved, "reward_steps"))};
+    return reference_read(job, folder, strtoull(json_member_string(saved, "reference", "0"), NULL, 16), err);
 }
 
 static bool restore_position(Job *job, const char *folder, json_t *state, Error *err) {
@@ -342,7 +374,8 @@ static bool restore_position(Job *job, const char *folder, json_t *state, Error 
     if (json_is_true(json_member(state, "only_model"))) job->position.updates = 0; /* Adam starts anew */
     json_object_update(job->corpus.failed, json_member(state, "skipped"));
     restore_choices(job, json_member(state, "choices"));
-    return check_identity(job, folder, json_member(state, "identity"), err);
+    return check_identity(job, folder, json_member(state, "identity"), err) &&
+           restore_preference(job, folder, json_member(state, "preference"), err);
 }
 
 int64_t checkpoint_steps(const char *folder) {

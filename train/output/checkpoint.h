@@ -8,6 +8,9 @@ enum { CHECKPOINT_FORMAT = 1 };
 /* A new object of all that must be the same for a checkpoint to continue a run. No other rank is needed. */
 json_t *run_identity(const Job *job);
 
+/* Whether the same weights give the same results under both, as far as that identity can tell. */
+bool configs_compute_alike(const Config *a, const Config *b);
+
 typedef enum {
     SAVE_AS_ASKED,  /* by --save_strategy */
     SAVE_TO_RESUME, /* the same, or by a signal, and with the optimiser's state whatever --save_only_model says */

@@ -11,6 +11,7 @@ static const char GENERATION[] = "generation_config.json", JINJA[] = "chat_templ
 bool is_companion_file(const char *name) {
     static const char *const endings[] = {"tokenizer.json",
                                           "tokenizer_config.json",
+                                          "tokenizer.model",
                                           "vocab.json",
                                           "merges.txt",
                                           "added_tokens.json",
@@ -157,12 +158,12 @@ static bool writes_the_same(const Options *o, const char *jinja) {
     return choice.by_jinja && choice.chat == o->data.chat;
 }
 
-static bool put_chat_template(json_t *files, const Options *o, Text *notes, Error *err) {
+static bool put_chat_template(json_t *files, const Options *o, const Tokenizer *tokenizer, Text *notes, Error *err) {
     static const char *const older_places[] = {"tokenizer_config.json", "chat_template.json", "processor_config.json"};
     Text own = {0}, ours = {0};
     bool ok = template_read_jinja(o, &own, err);
     if (ok && !writes_the_same(o, own.data)) {
-        jinja_write(&o->data, o->config->image_tag, own.data, &ours);
+        jinja_write(&o->data, tokenizer, o->config->image_tag, own.data, &ours);
         if (own.size && strcmp(own.data, ours.data) != 0)
             text_printf(notes, "Serving: the result's %s writes what is trained here, in place of the model's own\n",
                         JINJA);
@@ -188,7 +189,8 @@ bool companions_make(ModelFiles *model, const Options *o, const Tokenizer *token
         return false;
     if (!command_is(o, "init")) put_prompt_flags(files, model, o);
     if (!tokenizer) return true;
-    return put_stop_tokens(model, o, tokenizer, err) && (!knows_template(o) || put_chat_template(files, o, notes, err));
+    return put_stop_tokens(model, o, tokenizer, err) &&
+           (!knows_template(o) || put_chat_template(files, o, tokenizer, notes, err));
 }
 
 /* Beside an adapter, a config.json would pass for a whole model's. */

@@ -71,13 +71,17 @@ void describe_plans(const Plans *plans, const Memory *memory, const Settings *s,
                     Text *text) {
     text_printf(text, "Parameters: %ld, of which %ld are trained\n", parameters_count(parameters, false),
                 parameters_count(parameters, true));
-    text_printf(text, "Packs (micro-batches): at most %ld tokens and %s each; %s per rank per step\n",
+    text_printf(text, "Packs (micro-batches): at most %ld tokens and %s each; %s per %s per step\n",
                 s->model.capacity.rows, counted(s->model.capacity.tiles, "image tile").text,
-                counted(s->plan.packs_per_step, "pack").text);
+                counted(s->plan.packs_per_step, "pack").text,
+                s->model.sp_size > 1 ? strf("group of %d ranks", s->model.sp_size).text : "rank");
     text_printf(text, "Schedule: each layer runs on %s at a time; the backward pass recomputes %s",
                 counted(s->plan.packs_per_gather, "pack").text, counted(s->model.recompute_layers, "layer").text);
-    if (s->model.kept_attention_layers)
-        text_printf(text, ", but keeps the attention output of %ld", s->model.kept_attention_layers);
+    int64_t kept = 0;
+    for (int64_t i = 0; i < s->model.kept_attention_layers; i++)
+        kept += !parameters->config->text.layer[i].has_deltanet;
+    if (kept) text_printf(text, ", but keeps the attention output of %ld", kept);
+    if (s->model.one_expert_window) text_printf(text, "; the experts take a whole pack at once");
     if (s->model.expert_slices > 1) text_printf(text, "; rows go to the experts in %d slices", s->model.expert_slices);
     text_printf(text, "\n");
     text_printf(text, "Plan %s, verified for %s: %s per step, in which each rank sends %s\n", hex(plans->hash).text,
@@ -115,16 +119,33 @@ static void name_highest_shard(const Job *job, Text *text) {
     }
 }
 
+/* The ranks of a sequence-parallel group have the same samples, so they mostly find the same. */
+static int last_to_agree(const Text *findings, int first, int group_size) {
+    const Text *found = &findings[first];
+    int next = first + 1;
+    while (next % group_size && found->size && findings[next].size && strcmp(findings[next].data, found->data) == 0)
+        next++;
+    return next - 1;
+}
+
 void describe_skipped_update(const Job *job, const Vote *total, Error *verdict) {
+    int64_t step = job->position.steps;
+    if (job->corpus.packs_differed) {
+        error_set(verdict, "step %ld: " PACKS_DIFFERED ", so all ranks skipped the update", step);
+        return;
+    }
     Text mine = {0}, all = {0};
     for (int pack = 0; pack < job->settings.plan.packs_per_step; pack++) list_samples(job, pack, &mine);
     /* A reduction spreads a NaN to every rank's shard, so shards are evidence only if no pack is. */
     if (total->nonfinite_packs == 0) name_highest_shard(job, &mine);
     Text *findings = share_string(job->world, "blame", mine.size ? mine.data : "");
-    for (int rank = 0; rank < job->world.ranks && all.size < MOST_BYTES_IN_ALL; rank++)
-        if (findings[rank].size) text_printf(&all, "%s rank %d, in %s", all.size ? ";" : "", rank, findings[rank].data);
+    for (int rank = 0, last; rank < job->world.ranks && all.size < MOST_BYTES_IN_ALL; rank = last + 1) {
+        last = last_to_agree(findings, rank, job->settings.model.sp_size);
+        Str ranks = last > rank ? strf("ranks %d to %d", rank, last) : strf("rank %d", rank);
+        if (findings[rank].size)
+            text_printf(&all, "%s %s, in %s", all.size ? ";" : "", ranks.text, findings[rank].data);
+    }
 
-    int64_t step = job->position.steps;
     if (all.size)
         error_set(verdict,
                   "step %ld: the loss or the gradient is not finite on%s. All ranks skipped the update; "

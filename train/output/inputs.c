@@ -63,6 +63,8 @@ Inputs inputs_list(const Options *o) {
     add(&inputs, "--deepspeed", o->deepspeed);
     add_model(&inputs, "the model's file", o->model_name_or_path);
     add_model(&inputs, "the adapter's file", o->adapters);
+    add_model(&inputs, "the reference's file", o->ref_model);
+    add_model(&inputs, "the reference's file", o->ref_adapters);
     DataOptions held_out = o->data;
     held_out.meta_path = o->eval_meta_path;
     held_out.dataset = o->val_dataset;

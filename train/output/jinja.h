@@ -5,5 +5,6 @@
 
 /* `image_tag` stands for a picture until the processor replaces it. `own` is the model's own template, or NULL: it
  * still serves conversations with tools if the format has no way to write them. */
-void jinja_write(const DataOptions *options, const char *image_tag, const char *own, Text *appended);
+void jinja_write(const DataOptions *options, const Tokenizer *tokenizer, const char *image_tag, const char *own,
+                 Text *appended);
 bool jinja_is_ours(const char *jinja);

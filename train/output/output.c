@@ -12,6 +12,7 @@
 #include "train/output/describe.h"
 #include "train/output/prune.h"
 #include "train/output/save.h"
+#include "train/reference.h"
 
 /* The folder */
 
@@ -73,6 +74,7 @@ static void describe_start(const Job *job, Text *notes) {
     describe_device(job, notes);
     options_describe(job->options, notes);
     describe_data(&job->corpus, notes);
+    reference_describe(job, notes);
     describe_plans(&job->plans, &job->memory, &job->settings, &job->files.parameters, notes);
     describe_saves(&job->files, job->options, notes);
     if (job->world.ranks > 1) describe_how_to_stop(notes);

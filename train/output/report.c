@@ -20,6 +20,7 @@ static const size_t NINE_DIGITS = JSON_REAL_PRECISION(9); /* enough to give back
 /* The steps since the last logged one. A checkpoint keeps it, so that a resumed run logs the same means. */
 typedef struct {
     double loss_sum;
+    PairMetrics pair_sums;
     int64_t updates, skipped;
 } Window;
 
@@ -61,6 +62,17 @@ static void set_integer(json_t *object, const char *key, int64_t value) {
     json_object_set_new(object, key, json_integer(value));
 }
 
+void set_pair_metrics(json_t *object, const Options *options, const PairMetrics *pairs) {
+    for (int i = 0; i < pair_metrics_in(options); i++) set_real(object, PAIR_METRIC_NAMES[i], pairs->of[i]);
+}
+
+/* For a line of the log. */
+static Str describe_pairs(const Report *report, const PairMetrics *pairs) {
+    if (!report->options->data.pairs) return (Str){""};
+    return strf("  rewards %.3f %.3f  margin %.3f  accuracy %.3f", pairs->of[REWARD_CHOSEN], pairs->of[REWARD_REJECTED],
+                pairs->of[REWARD_MARGIN], pairs->of[REWARD_ACCURACY]);
+}
+
 static Path in_output(const Report *report, const char *name) { return path_join(report->folder, name); }
 
 /* The history */
@@ -72,11 +84,12 @@ static json_t *add_to_history(Report *report, int64_t step) {
     return entry;
 }
 
-static void add_evaluation(Report *report, int64_t step, const json_t *metrics) {
-    static const char *const names[] = {"loss", "token_acc", "exact_match"};
-    json_t *entry = add_to_history(report, step);
-    for (int i = 0; i < COUNT_OF(names); i++)
-        json_object_set(entry, strf("eval_%s", names[i]).text, json_object_get(metrics, names[i]));
+static void add_evaluation(Report *report, int64_t step, json_t *metrics) {
+    json_t *entry = add_to_history(report, step), *value;
+    const char *name;
+    json_object_foreach(metrics, name, value) {
+        if (strcmp(name, "step") != 0) json_object_set(entry, strf("eval_%s", name).text, value);
+    }
 }
 
 bool report_has_evaluation(const Report *report, int64_t step) {
@@ -142,17 +155,23 @@ static bool continue_evaluations(Report *report, Error *err) {
     return ok;
 }
 
-/* The sum is a string, since it needs more digits than the file's numbers have. Earlier releases wrote a number. */
+/* A sum is a string, since it needs more digits than the file's numbers have. Earlier releases wrote a number. */
 static Window window_from_json(const json_t *saved) {
     const json_t *sum = json_member(saved, "loss_sum");
-    return (Window){.loss_sum = json_is_string(sum) ? strtod(json_string_value(sum), NULL) : json_number_value(sum),
-                    .updates = json_integer_value(json_member(saved, "updates")),
-                    .skipped = json_integer_value(json_member(saved, "skipped"))};
+    Window window = {.loss_sum = json_is_string(sum) ? strtod(json_string_value(sum), NULL) : json_number_value(sum),
+                     .updates = json_integer_value(json_member(saved, "updates")),
+                     .skipped = json_integer_value(json_member(saved, "skipped"))};
+    for (int i = 0; i < PAIR_METRICS; i++)
+        window.pair_sums.of[i] = strtod(json_member_string(saved, PAIR_METRIC_NAMES[i], "0"), NULL);
+    return window;
 }
 
-static json_t *window_to_json(Window window) {
-    return json_pack("{ss sI sI}", "loss_sum", strf("%.17g", window.loss_sum).text, "updates",
-                     (json_int_t)window.updates, "skipped", (json_int_t)window.skipped);
+static json_t *window_to_json(Window window, const Options *options) {
+    json_t *saved = json_pack("{ss sI sI}", "loss_sum", strf("%.17g", window.loss_sum).text, "updates",
+                              (json_int_t)window.updates, "skipped", (json_int_t)window.skipped);
+    for (int i = 0; i < pair_metrics_in(options); i++)
+        json_object_set_new(saved, PAIR_METRIC_NAMES[i], json_string(strf("%.17g", window.pair_sums.of[i]).text));
+    return saved;
 }
 
 /* For a run that had no metric until now, and so kept no list. */
@@ -326,17 +345,23 @@ static bool log_step(Report *report, const StepReport *step, Error *err) {
     Window window = report->window;
     report->window = (Window){0};
     double loss = window.updates ? window.loss_sum / (double)window.updates : step->loss;
+    PairMetrics pairs = step->pairs;
+    for (int i = 0; window.updates && i < PAIR_METRICS; i++)
+        pairs.of[i] = window.pair_sums.of[i] / (double)window.updates;
 
     json_t *entry = add_to_history(report, step->step);
     set_real(entry, "loss", loss);
     set_real(entry, "grad_norm", step->grad_norm);
     set_real(entry, "learning_rate", step->learning_rate);
+    set_pair_metrics(entry, report->options, &pairs);
 
-    Str more = strf("  norm %.3g  lr %.2e%s", step->grad_norm, step->learning_rate, step->skipped ? "  no update" : "");
+    Str more = strf("%s  norm %.3g  lr %.2e%s", describe_pairs(report, &pairs).text, step->grad_norm,
+                    step->learning_rate, step->skipped ? "  no update" : "");
     Str line = strf("%s\n", progress_line(report, step, loss, more.text).text);
     if (!report->on_terminal) draw(report, line.text);
 
     json_t *metrics = step_metrics(step, loss, window.skipped);
+    set_pair_metrics(metrics, report->options, &pairs);
     bool ok = write_numbers(report, &report->metrics, "train", step->step, metrics, err) &&
               file_append(&report->log, line.text, strlen(line.text), err);
     json_decref(metrics);
@@ -357,11 +382,12 @@ bool report_step(Report *report, const StepReport *step, Error *err) {
         report->window.skipped++;
     } else {
         report->window.loss_sum += step->loss;
+        for (int i = 0; i < PAIR_METRICS; i++) report->window.pair_sums.of[i] += step->pairs.of[i];
         report->window.updates++;
     }
     bool last = step->step == report->total_steps;
     if (report->on_terminal && (last || now >= report->next_redraw)) {
-        report->live = progress_line(report, step, step->loss, "");
+        report->live = progress_line(report, step, step->loss, describe_pairs(report, &step->pairs).text);
         report->next_redraw = now + 0.1;
         draw(report, "");
     }
@@ -376,12 +402,14 @@ bool report_step(Report *report, const StepReport *step, Error *err) {
 
 bool report_evaluation(Report *report, int64_t step, const Evaluation *result, Error *err) {
     if (!report) return true;
-    report_say(report, "step %ld/%ld  held-out loss %.4f  token_acc %.4f  exact_match %.4f", step, report->total_steps,
-               result->loss, result->token_acc, result->exact_match);
+    report_say(report, "step %ld/%ld  held-out loss %.4f%s  token_acc %.4f  exact_match %.4f", step,
+               report->total_steps, result->loss, describe_pairs(report, &result->pairs).text, result->token_acc,
+               result->exact_match);
     json_t *metrics = json_object();
     set_real(metrics, "loss", result->loss);
     set_real(metrics, "token_acc", result->token_acc);
     set_real(metrics, "exact_match", result->exact_match);
+    set_pair_metrics(metrics, report->options, &result->pairs);
     add_evaluation(report, step, metrics);
     bool ok = write_numbers(report, &report->evaluations, "eval", step, metrics, err);
     json_decref(metrics);
@@ -400,7 +428,7 @@ static json_t *trainer_state(const Report *report) {
     set_integer(state, "logging_steps", interval_steps(options->logging_steps, report->total_steps));
     set_integer(state, "eval_steps", interval_steps(options->eval_steps, report->total_steps));
     set_integer(state, "save_steps", interval_steps(options->save_steps, report->total_steps));
-    json_t *own = window_to_json(report->window);
+    json_t *own = window_to_json(report->window, options);
     if (options->metric_for_best_model) json_object_set(own, "saved_steps", report->saved_steps);
     json_object_set_new(state, "stateful_callbacks", json_pack("{so}", "lockstep", own));
     json_object_set(state, "log_history", report->history);

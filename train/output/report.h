@@ -2,6 +2,7 @@
  * and trainer_state.json. Rank 0 alone has a Report. Every function takes NULL for it, and then does nothing. */
 #pragma once
 #include "train/output/ranking.h"
+#include "train/preference.h"
 
 typedef struct Report Report;
 
@@ -13,14 +14,16 @@ typedef struct {
     double expert_load;      /* the busiest expert's rows over the mean's, averaged over layers; 0 with no experts */
     double share_of_peak;    /* of the devices' arithmetic; 0 if unknown */
     int64_t memory_bytes;    /* per rank */
-    bool skipped;            /* the loss or the gradient was not finite, so no update was made */
+    PairMetrics pairs;
+    bool skipped; /* the loss or the gradient was not finite, so no update was made */
 } StepReport;
 
 typedef struct {
     double loss;
     double token_acc;   /* the share of labelled tokens that are the model's first choice, given the true ones before */
     double exact_match; /* the share of samples in which all are */
-    bool unfinished;    /* it was interrupted, so the figures are not of the whole set */
+    PairMetrics pairs;
+    bool unfinished; /* it was interrupted, so the figures are not of the whole set */
 } Evaluation;
 
 /* Keeps what the output folder holds of the steps up to steps_done as it is, and drops the rest. */
@@ -44,5 +47,7 @@ bool report_save(Report *report, const char *folder, Error *err);
 /* After the output folder was removed and replaced. */
 bool report_restore_logs(Report *report, Error *err);
 
+/* Adds to a JSON object those that the run has. */
+void set_pair_metrics(json_t *object, const Options *options, const PairMetrics *pairs);
 /* An interval flag as a number of steps, at least 1. */
 int64_t interval_steps(double flag, int64_t total_steps);

@@ -54,8 +54,19 @@ static void add_files(FileSet *set, const char *name, Choose *choose, int64_t mo
     }
 }
 
+static Copied draft_head_of(const FileSet *set) {
+    return draft_head_in(set->options->config, &set->model->source.model);
+}
+
+/* The draft head is all that a save needs of the input model, and no trained work may be lost for want of it. */
 void file_set_add_model(FileSet *set) {
+    assert(set->count == 0);
     add_files(set, "model.safetensors", in_model, FILE_ELEMENTS, (SavedFile){.type = compute_type(set->options)});
+    Copied draft = draft_head_of(set);
+    for (int64_t i = draft.tensors.first; i < draft.tensors.end; i++)
+        if (!path_exists(draft.from->paths[draft.from->tensors[i].file])) return;
+    assert(set->files); /* a model has tensors */
+    set->files->copied = draft;
 }
 
 void file_set_add_adapter(FileSet *set) {
@@ -73,11 +84,19 @@ static int64_t bytes_in_file(const Parameters *p, int buffer, const SavedFile *f
     return copies_in_file(p, buffer, file->kind) * p->buffers[buffer].size * type_bytes(file->type);
 }
 
+static int64_t copied_bytes(Copied copied) {
+    int64_t bytes = 0;
+    for (int64_t i = copied.tensors.first; i < copied.tensors.end; i++) bytes += tensor_bytes(&copied.from->tensors[i]);
+    return bytes;
+}
+
 int64_t file_set_bytes(const FileSet *set) {
     int64_t bytes = 0;
-    for (const SavedFile *file = set->files; file < set->files + set->count; file++)
+    for (const SavedFile *file = set->files; file < set->files + set->count; file++) {
+        bytes += copied_bytes(file->copied);
         for (int i = 0; i < file->n_buffers; i++)
             bytes += bytes_in_file(&set->model->parameters, file->buffers[i], file);
+    }
     return bytes;
 }
 
@@ -86,7 +105,7 @@ int64_t file_set_largest(const FileSet *set) {
     const Parameters *p = &set->model->parameters;
     int64_t largest = 0;
     for (const SavedFile *file = set->files; file < set->files + set->count; file++) {
-        int64_t bytes = 0;
+        int64_t bytes = copied_bytes(file->copied) + range_size(file->copied.tensors) * HEADER_BYTES_PER_TENSOR;
         for (const int *b = file->buffers; b < file->buffers + file->n_buffers; b++)
             bytes += bytes_in_file(p, *b, file) + range_size(p->info[*b].tensors) * HEADER_BYTES_PER_TENSOR;
         largest = max64(largest, bytes);
@@ -119,8 +138,10 @@ static bool write_piece(Writer *w, const SavedFile *file, int b, Range range, Ty
     if (b == file->buffers[0] && range.first == 0) {
         Path path = path_join(w->set->folder, file->name);
         if (!folder_create(path_parent(path.text).text, err) ||
-            !weight_file_create(&w->open, p, path.text, file->buffers, file->n_buffers, file->kind, file->type, err))
+            !weight_file_create(&w->open, p, path.text, file->buffers, file->n_buffers, file->copied, file->kind,
+                                file->type, err))
             return false;
+        w->written += copied_bytes(file->copied);
     }
     if (type != file->type || w->scale != 1) /* in place, since the file's type is never the wider one */
         for (int64_t i = 0; i < range_size(range); i++)
@@ -203,7 +224,10 @@ static bool write_new(const char *folder, const char *name, json_t *value, Error
 static json_t *index_of(const FileSet *set) {
     const Parameters *p = &set->model->parameters;
     json_t *map = json_object();
-    json_int_t bytes = 0;
+    Copied copied = set->files->copied;
+    json_int_t bytes = copied_bytes(copied);
+    for (int64_t i = copied.tensors.first; i < copied.tensors.end; i++)
+        json_object_set_new(map, copied.from->tensors[i].name, json_string(set->files->name));
     for (const SavedFile *file = set->files; file < set->files + set->count && starts_with(file->name, "model");
          file++) {
         for (const int *b = file->buffers; b < file->buffers + file->n_buffers; b++) {
@@ -229,6 +253,10 @@ bool save_companions(const FileSet *set, Error *err) {
     if (of_adapter)
         return write_new(set->folder, "adapter_config.json",
                          adapter_config_for_saving(adapter_of(set), model->adapter_config, model->base_model), err);
+    if (range_size(set->files->copied.tensors) < range_size(draft_head_of(set).tensors))
+        console_note("lockstep: the input model's files are gone, so this save lacks its draft head, %s*, which only "
+                     "speculative decoding needs\n",
+                     set->options->config->draft_head);
     bool sharded = strcmp(set->files->name, "model.safetensors") != 0;
     return !sharded || write_new(set->folder, "model.safetensors.index.json", index_of(set), err);
 }

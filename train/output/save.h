@@ -6,6 +6,7 @@
 typedef struct {
     char *name; /* relative to the set's folder */
     int *buffers, n_buffers;
+    Copied copied;
     Field field;
     Type type;
     FileKind kind;

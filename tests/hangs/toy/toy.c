@@ -10,6 +10,7 @@
 #include "base/memory.h"
 #include "base/progress.h"
 #include "base/random.h"
+#include "dist/launch/launcher.h"
 #include "dist/watchdog/watchdog.h"
 
 static World world;
@@ -205,7 +206,8 @@ int main(int argc, char **argv) {
     timeout = strtod(argv[2], NULL);
     folder = argv[3];
     watchdog_sign_in_at(folder);
-    if (!watchdog_start(&world, timeout, argv[4], &err)) return error_report(&err, EXIT_BAD_INPUT);
+    if (!launch(&NO_NODE_FLAGS, &err) || !watchdog_start(&world, timeout, argv[4], &err))
+        return error_report(&err, EXIT_BAD_INPUT);
     signal(SIGTERM, ignore); /* as the trainer does, to save first */
     must(watchdog_record_in(folder, &err));
     gather("flags", 8);

@@ -1,0 +1,21 @@
+/* The innermost loops of small products. In fp32, both give the same bits. */
+#pragma once
+#include "kernels/cpu/cpu.h"
+
+// NOLINTNEXTLINE(bugprone-macro-parentheses): i is declared here
+#define UNROLLED(i, count) _Pragma("GCC unroll 8") for (int i = 0; i < (count); i++)
+
+enum { PANEL_ROWS = 6 }; /* so that the sums fill three quarters of the registers, or half of NEON's */
+
+/* Up to PANEL_ROWS rows of a product: c = scale * ((accumulate ? c : 0) + left b). */
+typedef struct {
+    Matrix c, b;
+    const float *left[PANEL_ROWS]; /* element k of row r is left[r][k * step]; past c's end, the last row again */
+    int64_t step;
+    float scale;
+    bool accumulate;
+    bool pairs; /* each element of the factors is two of bf16, and a product of two is their dot product */
+} Panel;
+
+void multiply_panel(const Panel *p); /* takes no pairs */
+void multiply_panel_avx512(const Panel *p);
