@@ -101,7 +101,7 @@ static void attend_to_keys(const AttentionArgs *a, Running *running, Transpose q
     int64_t mark = scratch_mark();
     Matrix p = scores_of(a, kv_head, keys, q, queries);
     advance_softmax(running, p);
-    add_small_product(running->out, AT_B, p, copied_matrix(head_of(a, a->v, a->v_stride, kv_head, keys)));
+    small_product(running->out, AT_B, p, copied_matrix(head_of(a, a->v, a->v_stride, kv_head, keys)), 1, true);
     scratch_release(mark);
 }
 
@@ -167,12 +167,12 @@ static void backward_block(const AttentionArgs *a, const Span *span, const Queri
     softmax_gradient(p, d, queries, a->scale);
     if (owns(span, queries->range)) {
         Matrix k = copied_matrix(head_of(a, a->k, a->qk_stride, span->kv_head, keys));
-        add_small_product(queries->d_q, AT_B, d, k);
+        small_product(queries->d_q, AT_B, d, k, 1, true);
     }
     if (owns(span, keys)) {
         int64_t row = keys.first - span->owned.first;
-        add_small_product(part_of(span->d_v, row, keys.count, 0, a->head_dim), A_B, p, queries->d_out);
-        add_small_product(part_of(span->d_k, row, keys.count, 0, a->head_dim), A_B, d, queries->q);
+        small_product(part_of(span->d_v, row, keys.count, 0, a->head_dim), A_B, p, queries->d_out, 1, true);
+        small_product(part_of(span->d_k, row, keys.count, 0, a->head_dim), A_B, d, queries->q, 1, true);
     }
     scratch_release(mark);
 }

@@ -87,21 +87,29 @@ enum { STRIP = 16 }; /* a matrix in scratch has room for a whole number of strip
 
 Matrix scratch_matrix(int64_t rows, int64_t columns);
 Matrix zero_matrix(int64_t rows, int64_t columns);
-Matrix copied_matrix(Matrix m); /* in scratch, padded with zeros */
+Matrix copied_matrix(Matrix m);     /* in scratch, padded with zeros */
+Matrix transposed_matrix(Matrix m); /* likewise */
 Matrix load_matrix(Matrix m);
 Matrix stage_matrix(Matrix m);
 void store_matrix(Matrix to, Matrix values);
 
 typedef enum { A_B, A_BT, AT_B } Form; /* which factor is transposed */
 
+static inline int64_t depth_of(Form form, Matrix a) { return form == AT_B ? a.rows : a.columns; }
+
+/* Cuts a length into equal parts of at most `most`, in whole strips. */
+static inline int64_t even_part(int64_t length, int64_t most) {
+    return length ? round_up(ceil_div(length, ceil_div(length, most)), STRIP) : most;
+}
+
 void blas_open(void);
-/* c = (accumulate ? c : 0) + scale * a b, in fp32 and on the calling thread. */
+bool has_avx512(void);
+bool has_bf16_instructions(void); /* and oneDNN to use them */
+/* c = (accumulate ? c : 0) + scale * a b, on the calling thread. c is fp32, and a and b have one type. A depth of 0
+ * leaves c as it is. */
 void multiply(Matrix c, Form form, Matrix a, Matrix b, float scale, bool accumulate);
-/* The same with factors in bf16, if the processor has instructions for that and the build has oneDNN. */
-bool has_bf16_instructions(void);
-void multiply_bf16(Matrix c, Form form, Matrix a, Matrix b, float scale, bool accumulate);
-/* c += a b in fp32, for A_B and AT_B, without a library. It works on whole strips, so b and c must be in scratch. */
-void add_small_product(Matrix c, Form form, Matrix a, Matrix b);
+/* The same for fp32 that is in cache already, and not for A_BT. It works on whole strips of b and c. */
+void small_product(Matrix c, Form form, Matrix a, Matrix b, float scale, bool accumulate);
 
 /* A small matrix of either type, laid out once for many products a bᵀ. */
 typedef struct {

@@ -1,12 +1,6 @@
 /* The three products of a linear layer, plain or grouped by expert. Each task is one tile of a result. */
-#include "base/progress.h"
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/vector.h"
-
-enum {
-    DEPTH = 4096,        /* terms of a sum in one call to a library */
-    WIDENED_DEPTH = 384, /* fewer, so that the converted factors stay in cache */
-};
 
 typedef struct {
     Matrix c, a, b; /* c = a b, with the form's transposition */
@@ -50,13 +44,6 @@ static Product product_of(const LinearArgs *l, Form form, int64_t group) {
     return (Product){.c = d_weight, .a = d_y, .b = x};
 }
 
-static int64_t depth_of(const Product *p, Form form) { return form == AT_B ? p->a.rows : p->a.columns; }
-
-/* Cuts a length into equal parts of at most `most`, in whole multiples of 16. */
-static int64_t even_part(int64_t length, int64_t most) {
-    return length ? round_up(ceil_div(length, ceil_div(length, most)), 16) : most;
-}
-
 static int64_t count_tiles(Tiling *t) {
     for (int64_t group = 0; group < t->groups; group++) {
         Matrix c = product_of(t->linear, t->form, group).c;
@@ -67,7 +54,7 @@ static int64_t count_tiles(Tiling *t) {
     return t->first_tile[t->groups];
 }
 
-/* A library repacks both factors for each tile, so large tiles are faster. Smaller ones are taken until there are
+/* The factors are packed anew for each tile, so large tiles are faster. Smaller ones are taken until there are
  * enough to share among threads. */
 static int64_t choose_tiles(Tiling *t) {
     static const struct {
@@ -87,7 +74,7 @@ static Product tile_of(const Tiling *t, int64_t index, int64_t *first_column) {
     while (t->first_tile[group + 1] <= index) group++;
     Product p = product_of(t->linear, t->form, group);
     int64_t rows = even_part(p.c.rows, t->tile_rows), columns = even_part(p.c.columns, t->tile_columns);
-    int64_t down = ceil_div(p.c.rows, rows), tile = index - t->first_tile[group], depth = depth_of(&p, t->form);
+    int64_t down = ceil_div(p.c.rows, rows), tile = index - t->first_tile[group], depth = depth_of(t->form, p.a);
     int64_t row = tile % down * rows, column = tile / down * columns;
     *first_column = column;
     rows = min64(rows, p.c.rows - row);
@@ -98,24 +85,6 @@ static Product tile_of(const Tiling *t, int64_t index, int64_t *first_column) {
                                      : part_of(p.b, 0, depth, column, columns)};
 }
 
-static void add_product(Matrix c, Form form, const Product *p, float scale, bool accumulate) {
-    bool in_bf16 = p->a.type == TYPE_BF16 && has_bf16_instructions();
-    int64_t depth = depth_of(p, form),
-            step = even_part(depth, in_bf16 || p->a.type == TYPE_F32 ? DEPTH : WIDENED_DEPTH);
-    int64_t mark = scratch_mark();
-    for (int64_t first = 0; first < depth; first += step) {
-        int64_t n = min64(step, depth - first);
-        Matrix a = form == AT_B ? part_of(p->a, first, n, 0, c.rows) : part_of(p->a, 0, c.rows, first, n);
-        Matrix b = form == A_BT ? part_of(p->b, 0, c.columns, first, n) : part_of(p->b, first, n, 0, c.columns);
-        if (in_bf16)
-            multiply_bf16(c, form, a, b, scale, accumulate || first > 0);
-        else
-            multiply(c, form, load_matrix(a), load_matrix(b), scale, accumulate || first > 0);
-        scratch_release(mark);
-        progress_tick();
-    }
-}
-
 static void compute_tile(const void *arguments, int64_t index) {
     const Tiling *t = arguments;
     const LinearArgs *l = t->linear;
@@ -123,9 +92,9 @@ static void compute_tile(const void *arguments, int64_t index) {
     Product p = tile_of(t, index, &column);
     bool accumulate = l->accumulate || t->form == AT_B;
     Matrix c = accumulate ? load_matrix(p.c) : stage_matrix(p.c);
-    if (!accumulate && depth_of(&p, t->form) == 0)
+    if (!accumulate && depth_of(t->form, p.a) == 0)
         for (int64_t r = 0; r < c.rows; r++) set_to(row_of(c, r), 0, c.columns);
-    add_product(c, t->form, &p, l->scale, accumulate);
+    multiply(c, t->form, p.a, p.b, l->scale, accumulate);
     if (t->form == A_BT && l->bias) {
         const float *bias = load(l->type, l->bias, column, c.columns);
         for (int64_t r = 0; r < c.rows; r++) add_to(row_of(c, r), bias, c.columns);

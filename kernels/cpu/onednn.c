@@ -1,7 +1,7 @@
 /* Products on the processor's bf16 instructions, by oneDNN 2 or 3. A build without it has none. */
 #include <stdlib.h>
 
-#include "kernels/cpu/cpu.h"
+#include "kernels/cpu/product.h"
 
 #if HAS_ONEDNN
 #include <dnnl.h>
@@ -21,15 +21,16 @@ dnnl_status_t dnnl_gemm_bf16bf16f32(char transpose_a, char transpose_b, dnnl_dim
                                     dnnl_dim_t depth, float alpha, const uint16_t *a, dnnl_dim_t a_stride,
                                     const uint16_t *b, dnnl_dim_t b_stride, float beta, float *c, dnnl_dim_t c_stride);
 
-/* Each set of instructions has the bits of those that it includes. Below this one oneDNN only emulates bf16. */
-bool has_bf16_instructions(void) {
-    return (dnnl_get_effective_cpu_isa() & dnnl_cpu_isa_avx512_core_bf16) == dnnl_cpu_isa_avx512_core_bf16;
-}
+/* Each set of instructions has the bits of those that it includes. */
+static bool may_use(dnnl_cpu_isa_t set) { return (dnnl_get_effective_cpu_isa() & set) == set; }
 
-void multiply_bf16(Matrix c, Form form, Matrix a, Matrix b, float scale, bool accumulate) {
-    dnnl_status_t status = dnnl_gemm_bf16bf16f32(form == AT_B ? 'T' : 'N', form == A_BT ? 'T' : 'N', c.rows, c.columns,
-                                                 form == AT_B ? a.rows : a.columns, scale, a.data, a.stride, b.data,
-                                                 b.stride, accumulate, row_of(c, 0), c.stride);
+bool onednn_can_multiply(void) { return may_use(dnnl_cpu_isa_avx512_core); }
+bool has_bf16_instructions(void) { return may_use(dnnl_cpu_isa_avx512_core_bf16); }
+
+void onednn_multiply(Matrix c, Form form, Matrix a, Matrix b, float scale, bool accumulate) {
+    dnnl_status_t status =
+        dnnl_gemm_bf16bf16f32(form == AT_B ? 'T' : 'N', form == A_BT ? 'T' : 'N', c.rows, c.columns, depth_of(form, a),
+                              scale, a.data, a.stride, b.data, b.stride, accumulate, row_of(c, 0), c.stride);
     if (status == dnnl_success) return;
     Str remedy = host_memory_remedy("free some, or use a larger machine");
     if (status == dnnl_out_of_memory)
@@ -41,6 +42,7 @@ void multiply_bf16(Matrix c, Form form, Matrix a, Matrix b, float scale, bool ac
 }
 #else
 #pragma GCC diagnostic ignored "-Wunused-parameter"
+bool onednn_can_multiply(void) { return false; }
 bool has_bf16_instructions(void) { return false; }
-void multiply_bf16(Matrix c, Form form, Matrix a, Matrix b, float scale, bool accumulate) { abort(); }
+void onednn_multiply(Matrix c, Form form, Matrix a, Matrix b, float scale, bool accumulate) { abort(); }
 #endif

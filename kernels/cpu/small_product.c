@@ -26,8 +26,10 @@ static inline void multiply_strip(const Panel *p, int64_t column) {
     UNROLLED(r, PANEL_ROWS) {
         if (r >= p->c.rows) break;
         Vector *out = (Vector *)(row_of(p->c, r) + column);
-        if (p->accumulate) UNROLLED(v, VECTORS) sums[r][v] += out[v];
-        UNROLLED(v, VECTORS) out[v] = p->scale * sums[r][v];
+        if (p->accumulate)
+            UNROLLED(v, VECTORS) out[v] = MULTIPLY_ADD(p->scale, sums[r][v], out[v]);
+        else
+            UNROLLED(v, VECTORS) out[v] = p->scale * sums[r][v];
     }
 }
 
@@ -38,7 +40,7 @@ void multiply_panel(const Panel *p) {
 static void multiply_panels(Matrix c, Form form, Matrix a, Panel *p) {
     void (*multiply_one)(const Panel *) = multiply_panel;
 #ifdef __x86_64__
-    if (__builtin_cpu_supports("avx512f")) multiply_one = multiply_panel_avx512;
+    if (has_avx512()) multiply_one = multiply_panel_avx512;
 #endif
     p->step = form == AT_B ? a.stride : 1;
     for (int64_t row = 0; row < c.rows; row += PANEL_ROWS) {
@@ -49,8 +51,26 @@ static void multiply_panels(Matrix c, Form form, Matrix a, Panel *p) {
     }
 }
 
-void add_small_product(Matrix c, Form form, Matrix a, Matrix b) {
-    multiply_panels(c, form, a, &(Panel){.b = b, .scale = 1, .accumulate = true});
+void small_product(Matrix c, Form form, Matrix a, Matrix b, float scale, bool accumulate) {
+    multiply_panels(c, form, a, &(Panel){.b = b, .scale = scale, .accumulate = accumulate});
+}
+
+void transpose(Matrix to, Matrix m) {
+    m = load_matrix(m);
+    for (int64_t r = 0; r < to.rows; r++) {
+        for (int64_t c = 0; c < to.columns; c++) memcpy(row_of(to, r) + c, row_of(m, c) + r, sizeof(float));
+        for (int64_t c = to.columns; c < to.stride; c++) row_of(to, r)[c] = 0;
+    }
+}
+
+Matrix transposed_matrix(Matrix m) {
+    void (*transpose_one)(Matrix, Matrix) = transpose;
+#ifdef __x86_64__
+    if (has_avx512()) transpose_one = transpose_avx512;
+#endif
+    Matrix t = scratch_matrix(m.columns, m.rows);
+    transpose_one(t, m);
+    return t;
 }
 
 /* In scratch, with neighbours in a row as one element. An odd row ends with a zero. */
@@ -65,11 +85,7 @@ static Matrix paired(Matrix m) {
 
 Transpose transpose_of(Matrix m) {
     bool pairs = m.type == TYPE_BF16 && has_bf16_instructions();
-    m = pairs ? paired(m) : load_matrix(m);
-    Matrix t = zero_matrix(m.columns, m.rows);
-    for (int64_t r = 0; r < t.rows; r++)
-        for (int64_t c = 0; c < t.columns; c++) memcpy(row_of(t, r) + c, row_of(m, c) + r, sizeof(float));
-    return (Transpose){t, pairs};
+    return (Transpose){transposed_matrix(pairs ? paired(m) : m), pairs};
 }
 
 Matrix times_transpose(Matrix a, Transpose b, float scale) {

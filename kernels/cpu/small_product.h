@@ -3,11 +3,11 @@
 #include "kernels/cpu/cpu.h"
 
 // NOLINTNEXTLINE(bugprone-macro-parentheses): i is declared here
-#define UNROLLED(i, count) _Pragma("GCC unroll 8") for (int i = 0; i < (count); i++)
+#define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
 
 enum { PANEL_ROWS = 6 }; /* so that the sums fill three quarters of the registers, or half of NEON's */
 
-/* Up to PANEL_ROWS rows of a product: c = scale * ((accumulate ? c : 0) + left b). */
+/* Up to PANEL_ROWS rows of a product: c = (accumulate ? c : 0) + scale * left b. */
 typedef struct {
     Matrix c, b;
     const float *left[PANEL_ROWS]; /* element k of row r is left[r][k * step]; past c's end, the last row again */
@@ -19,3 +19,7 @@ typedef struct {
 
 void multiply_panel(const Panel *p); /* takes no pairs */
 void multiply_panel_avx512(const Panel *p);
+
+/* `to` is (m.columns, m.rows), in scratch. Its padding is zeroed. Elements keep their bits, so they may be pairs. */
+void transpose(Matrix to, Matrix m);
+void transpose_avx512(Matrix to, Matrix m);

@@ -1,10 +1,13 @@
-/* A panel in AVX-512, where a strip is one vector. Nothing here may run before the processor has been asked. */
+/* The innermost loops in AVX-512, where a strip is one vector. None may run unless has_avx512(). */
 #include "kernels/cpu/small_product.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>
 
-#define SPECIALISED __attribute__((target("avx512f,avx512bf16"), always_inline)) static inline
+#define AVX512 __attribute__((target("avx512f,avx512bw,avx512vl,avx512bf16")))
+#define SPECIALISED AVX512 __attribute__((always_inline)) static inline
+
+bool has_avx512(void) { return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"); }
 
 enum { MOST_STRIPS = 4 };
 
@@ -20,12 +23,15 @@ SPECIALISED void multiply_strips(const Panel *p, int64_t column, int strips, boo
         }
     }
     Panel own = *p; /* which no store can change */
+    __m512 scale = _mm512_set1_ps(own.scale);
     UNROLLED(r, PANEL_ROWS) {
         if (r >= own.c.rows) break;
         UNROLLED(s, strips) {
             float *out = row_of(own.c, r) + column + s * STRIP;
-            if (own.accumulate) sums[r][s] += _mm512_loadu_ps(out);
-            _mm512_storeu_ps(out, own.scale * sums[r][s]);
+            if (own.accumulate)
+                _mm512_storeu_ps(out, _mm512_fmadd_ps(scale, sums[r][s], _mm512_loadu_ps(out)));
+            else
+                _mm512_storeu_ps(out, _mm512_mul_ps(scale, sums[r][s]));
         }
     }
 }
@@ -38,10 +44,43 @@ SPECIALISED void multiply_columns(const Panel *p, bool pairs) {
     if (column < end) multiply_strips(p, column, 1, pairs);
 }
 
-__attribute__((target("avx512f,avx512bf16"))) void multiply_panel_avx512(const Panel *p) {
+AVX512 void multiply_panel_avx512(const Panel *p) {
     if (p->pairs)
         multiply_columns(p, true);
     else
         multiply_columns(p, false);
 }
+
+/* With zeros for what lies outside the matrix. */
+SPECIALISED __m512 load_strip(Matrix m, int64_t row, int64_t column) {
+    if (row >= m.rows) return _mm512_setzero_ps();
+    __mmask16 inside = (1U << min64(m.columns - column, STRIP)) - 1;
+    const void *first = element_at(m.data, row * m.stride + column, m.type);
+    if (m.type == TYPE_F32) return _mm512_maskz_loadu_ps(inside, first);
+    return (__m512)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16(inside, first)), 16);
+}
+
+/* Riffles the first half of a square's elements with the second. Four times over, that transposes it. */
+SPECIALISED void riffle(__m512 square[STRIP]) {
+    __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+    __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(STRIP / 2));
+    __m512 before[STRIP];
+    UNROLLED(i, STRIP) before[i] = square[i];
+    UNROLLED(i, STRIP) square[i] = _mm512_permutex2var_ps(before[i / 2], i % 2 ? high : low, before[(STRIP + i) / 2]);
+}
+
+AVX512 void transpose_avx512(Matrix to, Matrix m) {
+    for (int64_t row = 0; row < m.rows; row += STRIP) {
+        for (int64_t column = 0; column < m.columns; column += STRIP) {
+            __m512 square[STRIP];
+            UNROLLED(i, STRIP) square[i] = load_strip(m, row + i, column);
+            UNROLLED(round, 4) riffle(square);
+            UNROLLED(i, STRIP) {
+                if (column + i < m.columns) _mm512_storeu_ps(row_of(to, column + i) + row, square[i]);
+            }
+        }
+    }
+}
+#else
+bool has_avx512(void) { return false; }
 #endif

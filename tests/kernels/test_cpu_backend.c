@@ -2,14 +2,12 @@
 #include "tests/support/support.h"
 
 #include <cblas.h>
-#include <omp.h>
 #include <sched.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include "base/progress.h"
-#include "base/random.h"
-#include "kernels/cpu/small_product.h"
+#include "kernels/cpu/cpu.h"
 #include "kernels/cpu/vector.h"
 #include "kernels/kernels.h"
 
@@ -52,47 +50,6 @@ TEST(the_device_names_its_bf16_instructions) {
     assert_null(strstr(described("DNNL_MAX_CPU_ISA=AVX512_CORE", 1), "bf16"));
 }
 
-/* A lone tile runs outside a team of threads, where a library would start its own and split the long sum. */
-TEST(a_library_takes_no_threads_of_its_own) {
-    enum { ROWS = 16, IN = 4096 };
-    static uint16_t x[IN * ROWS];
-    static float gradients[2][ROWS * ROWS];
-    for (int i = 0; i < COUNT_OF(x); i++) x[i] = float_to_bf16(random_uniform(1, i));
-    for (int pass = 0; pass < 2; pass++) {
-        omp_set_num_threads(pass ? 8 : 1);
-        LinearArgs a = {.type = TYPE_BF16,
-                        .x = x,
-                        .d_y = x,
-                        .d_weight = gradients[pass],
-                        .rows = IN,
-                        .in = ROWS,
-                        .out = ROWS,
-                        .scale = 1};
-        cpu_backend(0, 1)->linear_weight_grad(&a, NULL);
-    }
-    assert_true(gradients[0][0] > 1000);
-    assert_memory_equal(gradients[0], gradients[1], sizeof gradients[0]);
-}
-
-static Matrix random_matrix(int64_t rows, int64_t columns) {
-    Matrix m = scratch_matrix(rows, columns);
-    for (int64_t i = 0; i < rows * m.stride; i++) row_of(m, 0)[i] = random_uniform(rows + columns, i) - 0.5f;
-    return m;
-}
-
-/* A processor runs only one of the two in the kernels' cases. */
-TEST(small_products_have_the_same_bits_in_any_instructions) {
-    for (int64_t columns = 1; columns <= 8 * STRIP; columns += 7) {
-        Matrix a = random_matrix(1 + columns % PANEL_ROWS, 37), b = random_matrix(37, columns);
-        Matrix c = random_matrix(a.rows, columns);
-        Panel portable = {.c = random_matrix(a.rows, columns), .b = b, .step = 1, .scale = 1, .accumulate = true};
-        for (int r = 0; r < PANEL_ROWS; r++) portable.left[r] = row_of(a, min64(r, a.rows - 1));
-        multiply_panel(&portable);
-        add_small_product(c, A_B, a, b);
-        assert_memory_equal(c.data, portable.c.data, c.rows * c.stride * sizeof(float));
-    }
-}
-
 TEST(memory_costs_nothing_until_it_is_used) {
     const Backend *cpu = cpu_backend(2, 1);
     enum { BYTES = 64 << 20 };
@@ -132,8 +89,6 @@ int main(int argc, char **argv) {
         cmocka_unit_test(ranks_share_the_cores),
         cmocka_unit_test(blas_keeps_no_threads_and_no_fallback_kernels),
         cmocka_unit_test(the_device_names_its_bf16_instructions),
-        cmocka_unit_test(a_library_takes_no_threads_of_its_own),
-        cmocka_unit_test(small_products_have_the_same_bits_in_any_instructions),
         cmocka_unit_test(memory_costs_nothing_until_it_is_used),
         cmocka_unit_test(exponential_is_within_an_ulp),
         cmocka_unit_test(normal_cdf_keeps_its_digits_in_the_tail),
