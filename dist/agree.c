@@ -150,10 +150,8 @@ static bool hashes_agree(World world, const json_t *facts) {
     return same;
 }
 
-bool agree_on(World world, const json_t *facts, Error *err) {
-    if (hashes_agree(world, facts)) return true;
-
-    /* Ranks of different builds may not even have the same list, so all go by rank 0's. */
+/* Ranks of different builds may not even have the same list, so all go by rank 0's. */
+static void name_difference(World world, const json_t *facts, Error *err) {
     char *text = json_dumps(facts, 0);
     Text *lists = share_string(world, "facts", world.rank == 0 ? text : "");
     json_t *names = json_loads(lists[0].data, 0, NULL);
@@ -164,7 +162,13 @@ bool agree_on(World world, const json_t *facts, Error *err) {
     json_decref(names);
     texts_free(lists, world.ranks);
     free(text);
-    return false;
+}
+
+bool agree_on(World world, json_t *facts, Error *err) {
+    bool same = hashes_agree(world, facts);
+    if (!same) name_difference(world, facts, err);
+    json_decref(facts);
+    return same;
 }
 
 int report_agreed(World world, const Error *err, int status) {

@@ -29,7 +29,8 @@ Node find_node(World world);
 bool agree(World world, bool ok, Error *err);
 /* The same for a failure in a running job, whose message names rank 0 too. */
 bool agree_naming_rank(World world, bool ok, Error *err);
-/* True if every rank has the same facts. Otherwise names the first that differs and the ranks in the minority. */
-bool agree_on(World world, const json_t *facts, Error *err);
+/* True if every rank has the same facts, which this releases. Otherwise names the first that differs, and the ranks in
+ * the minority. */
+bool agree_on(World world, json_t *facts, Error *err);
 /* Reports an agreed error once in each log, and returns the status. */
 int report_agreed(World world, const Error *err, int status);

@@ -16,10 +16,7 @@ static bool open_dataset(Corpus *corpus, Split *split, const DataOptions *option
     split->dataset = dataset_open(options, corpus->tokenizer, &sharing, err);
     if (split->dataset) corpus->datasets[corpus->n_datasets++] = split->dataset;
     if (!agree(world, split->dataset != NULL, err)) return false;
-    json_t *facts = json_pack("{ss}", "the data", hex(dataset_hash(split->dataset)).text);
-    bool same = agree_on(world, facts, err);
-    json_decref(facts);
-    return same;
+    return agree_on(world, json_pack("{ss}", "the data", hex(dataset_hash(split->dataset)).text), err);
 }
 
 Capacity capacity_of_both(Capacity a, Capacity b) {

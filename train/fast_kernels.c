@@ -48,10 +48,11 @@ void fast_kernels_find(Job *job) {
         if (!has_use_for(job, kind)) continue;
         Error why;
         int64_t version = allowed_version(job, kind, &why);
-        json_t *facts = json_pack("{ss}", libraries[kind], library_version(version).text);
         job->settings.fast_versions[kind] = version;
-        if (!agree(job->world, version, &why) || !agree_on(job->world, facts, &why)) do_without(job, kind, "", &why);
-        json_decref(facts);
+        bool all_have_it =
+            agree(job->world, version, &why) &&
+            agree_on(job->world, json_pack("{ss}", libraries[kind], library_version(version).text), &why);
+        if (!all_have_it) do_without(job, kind, "", &why);
     }
 }
 

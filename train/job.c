@@ -41,17 +41,11 @@ void plans_free(Plans *plans) {
     plan_free(&plans->evaluation);
 }
 
-static bool agree_on_new(World world, json_t *facts, Error *err) {
-    bool ok = agree_on(world, facts, err);
-    json_decref(facts);
-    return ok;
-}
-
 bool job_open(Job *job, Options *options, World world, bool training, Error *err) {
     *job = (Job){.options = options, .world = world, .training = training};
     json_t *facts = json_pack("{ss ss}", "the command", options->command, "the build", build_identity());
     json_object_update_new(facts, options_json(options, FLAGS_OF_JOB));
-    if (!agree_on_new(world, facts, err)) return false;
+    if (!agree_on(world, facts, err)) return false;
 
     Node node = find_node(world);
     job->local_ranks = node.ranks;
@@ -65,7 +59,7 @@ bool job_open(Job *job, Options *options, World world, bool training, Error *err
     if (!agree(world, ok, err)) return false;
     const char *device = job->backend->on_gpu ? "cuda" : "cpu";
     facts = json_pack("{ss ss}", "the model", hex(job->fingerprint).text, "the device", device);
-    return agree_on_new(world, facts, err);
+    return agree_on(world, facts, err);
 }
 
 bool job_open_data(Job *job, Error *err) {
@@ -110,7 +104,7 @@ bool job_prepare(Job *job, Capacity capacity, Error *err) {
     job->memory = memory_measure(&job->files.network, s, job->world.rank);
     if (!fast_kernels_try(job, err)) return false;
     if (!agree(job->world, plans_compile(&job->plans, &job->memory, s, err), err)) return false;
-    if (!agree_on_new(job->world, json_pack("{ss}", "the plan", hex(job->plans.hash).text), err)) return false;
+    if (!agree_on(job->world, json_pack("{ss}", "the plan", hex(job->plans.hash).text), err)) return false;
     if (!device_start(job, err)) return false;
     if (o->profile) {
         job->step_spans = NEW(Span, job->plans.step.n_ops);

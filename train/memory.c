@@ -124,6 +124,13 @@ int64_t memory_needed(const Network *n, const Settings *s) {
 
 int64_t most_recomputed_layers(const Network *n) { return max64(n->decoder.config->layers, n->tower.n_layers); }
 
+/* Takes the proposed settings in place of *s, if they fit. */
+static bool adopt(const Network *n, Settings *s, const Settings *proposed, int64_t limit) {
+    if (memory_needed(n, proposed) > limit) return false;
+    *s = *proposed;
+    return true;
+}
+
 /* Running several packs through a layer while it is gathered divides the traffic, if there is any. */
 static void raise_packs_per_gather(const Network *n, Settings *s, int64_t limit) {
     bool has_traffic = s->plan.ranks > 1 ? s->plan.zero_stage >= 2 : s->plan.offload_weights;
@@ -133,30 +140,28 @@ static void raise_packs_per_gather(const Network *n, Settings *s, int64_t limit)
     while (s->plan.packs_per_gather < most) {
         Settings more = *s;
         more.plan.packs_per_gather++;
-        if (memory_needed(n, &more) > limit) return;
-        *s = more;
+        if (!adopt(n, s, &more, limit)) return;
     }
 }
 
 static void add_workspace(const Network *n, Settings *s, int64_t limit) {
     Settings more = *s;
     more.model.cudnn_workspace = true;
-    if (memory_needed(n, &more) <= limit) *s = more;
+    adopt(n, s, &more, limit);
 }
 
 /* With one window, the experts' results are combined once, and no sum in fp32 passes from one window to the next. */
 static void widen_window(const Network *n, Settings *s, int64_t limit) {
     Settings wider = *s;
     wider.model.one_expert_window = true;
-    if (memory_needed(n, &wider) <= limit) *s = wider;
+    adopt(n, s, &wider, limit);
 }
 
 static void keep_attention(const Network *n, Settings *s, int64_t limit) {
     while (s->model.kept_attention_layers < min64(n->decoder.config->layers, s->model.recompute_layers)) {
         Settings more = *s;
         more.model.kept_attention_layers++;
-        if (memory_needed(n, &more) > limit) return;
-        *s = more;
+        if (!adopt(n, s, &more, limit)) return;
     }
 }
 
@@ -164,8 +169,7 @@ static void lower_recomputation(const Network *n, Settings *s, int64_t limit) {
     while (s->model.recompute_layers > 0) {
         Settings less = *s;
         less.model.recompute_layers--;
-        if (memory_needed(n, &less) > limit) return;
-        *s = less;
+        if (!adopt(n, s, &less, limit)) return;
     }
 }
 

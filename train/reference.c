@@ -87,10 +87,7 @@ bool reference_open(Job *job, Error *err) {
         for (int64_t id = 0; id < dataset_samples(split->dataset); id++) split->references[id][CHOSEN] = UNKNOWN;
         schedule_use_references(split->schedule, *split->references);
     }
-    json_t *facts = json_pack("{ss}", "the reference", hex(r->fingerprint).text);
-    ok = agree_on(job->world, facts, err);
-    json_decref(facts);
-    return ok;
+    return agree_on(job->world, json_pack("{ss}", "the reference", hex(r->fingerprint).text), err);
 }
 
 /* What is lacking */
