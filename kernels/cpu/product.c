@@ -29,10 +29,10 @@ void multiply(Matrix c, Form form, Matrix a, Matrix b, float scale, bool accumul
 }
 
 /* A block of b is copied, widened and transposed in one pass, and stays in the first cache while all of a goes by.
- * That takes a quarter less time than OpenBLAS, which packs both factors and cannot widen as it does so. */
+ * That is about a quarter faster than OpenBLAS, which packs both factors and cannot widen as it does so. */
 void packed_multiply(Matrix c, Form form, Matrix a, Matrix b, float scale, bool accumulate) {
     enum { COLUMNS = 4 * STRIP };
-    a = form == AT_B ? transposed_matrix(a) : load_matrix(a);
+    a = form == AT_B ? transposed_matrix(a) : copied_matrix(a); /* long strides would clash in the cache */
     int64_t mark = scratch_mark();
     for (int64_t first = 0; first < c.columns; first += COLUMNS) {
         int64_t n = min64(COLUMNS, c.columns - first);

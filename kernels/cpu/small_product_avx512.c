@@ -13,7 +13,10 @@ enum { MOST_STRIPS = 4 };
 
 SPECIALISED void multiply_strips(const Panel *p, int64_t column, int strips, bool pairs) {
     __m512 sums[PANEL_ROWS][MOST_STRIPS];
-    UNROLLED(r, PANEL_ROWS) UNROLLED(s, strips) sums[r][s] = _mm512_setzero_ps();
+    UNROLLED(r, PANEL_ROWS) UNROLLED(s, strips) {
+        sums[r][s] = _mm512_setzero_ps();
+        if (r < p->c.rows) __builtin_prefetch(row_of(p->c, r) + column + s * STRIP);
+    }
     for (int64_t k = 0; k < p->b.rows; k++) {
         UNROLLED(r, PANEL_ROWS) UNROLLED(s, strips) {
             __m512 left = _mm512_set1_ps(p->left[r][k * p->step]);
