@@ -13,7 +13,10 @@ PACKAGES = CC='$(CC)' CPPFLAGS='$(CPPFLAGS)' MPI_MODULE='$(MPI_MODULE)' scripts/
 X86 := $(filter x86_64%,$(shell $(CC) -dumpmachine 2>/dev/null || uname -m))
 # oneDNN is used if it is installed, or is about to be.
 HAS_ONEDNN = $(filter setup setup-lint,$(MAKECMDGOALS))$(shell $(PACKAGES) check onednn 2>/dev/null && echo yes)
+ifndef ONEDNN
 ONEDNN := $(if $(and $(X86),$(HAS_ONEDNN)),1,0)
+endif
+$(if $(filter 0 1,$(ONEDNN)),,$(error ONEDNN is 0 or 1, not $(ONEDNN)))
 ROOMS = base data dist kernels model train tools
 FOLDERS = $(wildcard $(ROOMS) configs bench docs scripts tests .ci)
 

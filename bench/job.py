@@ -30,6 +30,7 @@ class Result:
     first_loss: float
     last_loss: float
     profile: dict[str, float]  # lockstep's, on the CPU: each line's percentage of a step
+    bf16_instructions: bool  # lockstep used them
 
 
 class RunFailed(Exception):
@@ -67,7 +68,7 @@ class Job:
         for command in commands:
             done = subprocess.run(list(map(str, command)), check=False, capture_output=True, text=True)
             if done.returncode:
-                raise RunFailed(done.stderr)
+                raise RunFailed(f"{done.stderr}{command[0]} {command[1]} failed, with status {done.returncode}")
         return self
 
     def measure(self, commands: list[list[object]]) -> Result:
@@ -94,7 +95,8 @@ class Job:
         peak = lines[-1]["memory_bytes"] if self.options.device == "cuda" else resident
         shares = re.findall(r"^(\S.*?) +-?[\d.]+ +(-?[\d.]+)% +\d+", log.read_text(), re.MULTILINE)
         profile = {name: float(share) for name, share in shares}
-        return Result(step, first_step_end - step, peak / 2**20, lines[0]["loss"], lines[-1]["loss"], profile)
+        return Result(step, first_step_end - step, peak / 2**20, lines[0]["loss"], lines[-1]["loss"], profile,
+                      "with bf16 instructions" in log.read_text())
 
     def ours(self, steps: int, recompute: bool = False) -> Result:
         launcher = ["mpirun", "--oversubscribe", "--bind-to", "none", "-np", self.ranks] if self.ranks > 1 else []

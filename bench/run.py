@@ -2,8 +2,10 @@
 
 import argparse
 import json
+import math
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -24,12 +26,12 @@ class Contest:
     """A job's results, one a round."""
 
     job: Job
-    modes: list[str]  # in which the peer runs
+    modes: list[str]  # in which the peer runs; after a round, the fastest comes first
     ours: list[Result] = field(default_factory=list)
     theirs: dict[str, list[Result]] = field(default_factory=dict)
 
     def run_round(self) -> None:
-        """After the first round, only the peer's fastest mode goes on."""
+        """A mode of the peer that is clearly slower than another does not go on to the next round."""
         steps = self.job.options.steps
         self.ours.append(self.job.ours(steps))
         for mode in self.modes:
@@ -40,8 +42,18 @@ class Contest:
                     raise
                 print(f"  torch.compile failed in {self.job}, and is left out", failure, sep="\n", file=sys.stderr)
             else:
+                self.check_loss(result)
                 self.theirs.setdefault(mode, []).append(result)
-        self.modes = sorted(self.theirs, key=lambda mode: self.theirs[mode][0].step_seconds)[:1]
+        seconds = {mode: median(r.step_seconds for r in self.theirs[mode]) for mode in self.modes
+                   if len(self.theirs.get(mode, [])) == len(self.ours)}
+        self.modes = [mode for mode in sorted(seconds, key=seconds.__getitem__)
+                      if seconds[mode] < 1.3 * min(seconds.values())]
+
+    def check_loss(self, theirs: Result) -> None:
+        ours, tolerance = self.ours[-1], 1e-4 if self.job.dtype == "fp32" else 2e-2
+        if not math.isclose(ours.first_loss, theirs.first_loss, rel_tol=tolerance):
+            raise RunFailed(f"in {self.job}, step 1 has the loss {ours.first_loss} in lockstep and {theirs.first_loss} "
+                            "in PyTorch, so they did different work")
 
 
 def show(name: str, job: Job, results: list[Result]) -> None:
@@ -72,7 +84,8 @@ def usual_type(options: argparse.Namespace) -> str:
 def contests_of(job: Job) -> list[Contest]:
     """The type that suits the device, beside the peer. The small workload also has other types, and two ranks."""
     options, is_small = job.options, job.workload is SMALL and job.options.device == "cpu"
-    types = ["fp32", "bf16", "widened"][: 1 + len(options.rates)] if is_small else [usual_type(options)]
+    every_type = ["fp32", "bf16", "widened"] if "bf16" in options.rates else ["fp32", "bf16"]
+    types = every_type if is_small else [usual_type(options)]
     contests = []
     for dtype in options.types or types:
         for ranks in options.ranks or ([1, 2] if is_small and dtype != "widened" else [1]):
@@ -93,7 +106,9 @@ def compare(contests: list[Contest], rounds: int) -> None:
         for mode, results in contest.theirs.items():
             show(f"PyTorch {mode}, {job}", job, results)
         show(f"lockstep, {job}", job, contest.ours)
-        for mode in contest.modes:
+        if job.dtype == "bf16" and job.options.device == "cpu" and not contest.ours[0].bf16_instructions:
+            print("  without bf16 instructions")
+        for mode in contest.modes[:1]:
             show_ratio(f"PyTorch {mode}", contest.ours, contest.theirs[mode])
         base = job.dtype if job.ranks > 1 else "fp32"
         if base in ours and base != str(job):
@@ -116,16 +131,22 @@ def scaling(options: argparse.Namespace, folder: Path) -> None:
 
 def read_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}, scaling; default: by device")
+    parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}, scaling; default: by device. "
+                        "Give them before the options.")
     parser.add_argument("--lockstep", default="build/lockstep")
     parser.add_argument("--ranks", type=int, nargs="+", choices=(1, 2, 4), help="default: 1, and for small also 2")
     parser.add_argument("--types", nargs="+", choices=("fp32", "bf16", "widened"),
                         help="on the CPU; widened is bf16 without the processor's instructions for it")
     parser.add_argument("--eager", action="store_true", help="do not try torch.compile")
     parser.add_argument("--threads", type=int, default=2, help="over all ranks")
-    parser.add_argument("--steps", type=int, default=4, choices=range(2, 1000), metavar="STEPS")
-    parser.add_argument("--rounds", type=int, default=3, choices=range(1, 1000), metavar="ROUNDS")
+    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
+    for flag, least in {"steps": 2, "rounds": 1, "threads": max(options.ranks or [1])}.items():
+        if vars(options)[flag] < least:
+            parser.error(f"--{flag} must be at least {least}")
+    if not shutil.which(options.lockstep):
+        parser.error(f"--lockstep {options.lockstep} is not a program; run make first")
     if unknown := set(options.workloads) - {*WORKLOADS, "scaling"}:
         parser.error(f"no workload is called {unknown.pop()}; see --help")
     for name in options.workloads:
@@ -133,6 +154,8 @@ def read_options() -> argparse.Namespace:
             parser.error(f"{name} has {WORKLOADS[name].samples} samples a step, so it takes no more ranks than that")
     threads = {"OMP_NUM_THREADS": str(options.threads)}
     vars(options).update(json.loads(subprocess.check_output([*PEER, "probe"], env=os.environ | threads)))
+    if options.device == "cuda" and options.types not in (None, ["bf16"]):
+        parser.error("--types is for the CPU; a GPU runs bf16")
     return options
 
 
@@ -140,6 +163,8 @@ def main() -> None:
     options = read_options()
     rates = " and ".join(f"{rate / 1e9:.0f} GFLOP/s in {dtype}" for dtype, rate in options.rates.items())
     print(f"{options.device}, torch {options.torch}; large products run at {rates}")
+    if "bf16" not in options.rates:
+        print("This processor has no bf16 instructions, so PyTorch runs only in fp32.")
     with tempfile.TemporaryDirectory() as scratch:
         for name in options.workloads or (GPU_WORKLOADS if options.device == "cuda" else [*CPU_WORKLOADS, "scaling"]):
             print(f"\n{name:<34}  tokens/s   step s  of rate  peak MiB  start s    first and last loss")

@@ -1,5 +1,6 @@
 #include "dist/watchdog/state.h"
 
+#include <stdio.h>
 #include <unistd.h>
 
 #include "base/progress.h"
@@ -35,7 +36,7 @@ void status_update(void) {
     if (watchdog.device.marks) progress += observe_device(own);
     if (progress != watchdog.last_progress) own->idle = 0;
     watchdog.last_progress = progress;
-    memcpy(own->loading, progress_oldest_load().text, sizeof own->loading);
+    snprintf(own->loading, sizeof own->loading, "%s", progress_oldest_load().text);
 }
 
 Status status_now(void) {

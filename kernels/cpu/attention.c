@@ -1,6 +1,6 @@
 /* Attention by blocks, with a running softmax. A block of scores has a row for each key and a column for each query, so
  * the softmax runs down the columns and a vector serves several queries. lse, the log-sum-exp, is to base e.
- * Probabilities and their gradients stay in fp32, so only the products of two tensors can use bf16 instructions. */
+ * Probabilities and their gradients stay in fp32, so only K Qᵀ and V dOᵀ can use bf16 instructions. */
 #include <float.h>
 
 #include "base/progress.h"

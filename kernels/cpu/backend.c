@@ -118,11 +118,11 @@ const Backend *cpu_backend(int threads, int local_ranks) {
     int share = fair_share(local_ranks), allowed = omp_get_num_procs();
     if (threads <= 0) threads = getenv("OMP_NUM_THREADS") ? omp_get_max_threads() : (int)min64(share, allowed);
     threads = (int)min64(threads, MOST_THREADS);
-    blas_open();
+    products_open();
     parallel_set_threads(threads);
     snprintf(backend.name, sizeof backend.name, "CPU, %d thread%s%s%s", threads, threads == 1 ? "" : "s",
              allowed == 1 && share > 1 ? " (the launcher bound this rank to one core; try --bind-to none)" : "",
-             has_bf16_instructions() ? "; with bf16 instructions" : "");
+             instructions.bf16 ? "; with bf16 instructions" : "");
     backend.memory_bytes =
         container_limit("/sys/fs/cgroup/memory.max", sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
     return &backend;

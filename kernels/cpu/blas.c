@@ -21,9 +21,6 @@ static void replace_fallback_kernels(void) {
 }
 
 void blas_open(void) {
-    static bool opened;
-    if (opened) return;
-    opened = true;
     int threads = omp_get_max_threads();
     openblas_set_num_threads(1);
     omp_set_num_threads(threads); /* which the OpenMP build of OpenBLAS has just changed */

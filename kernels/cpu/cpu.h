@@ -1,6 +1,6 @@
 /* What the CPU kernels share. A kernel is a set of tasks, cut by the shapes alone, so the number of threads changes no
- * bit. A task computes on fp32: it reaches tensors through load, stage and store, which do nothing for fp32 and convert
- * through the thread's scratch for bf16. */
+ * bit. Outside products a task computes on fp32: it reaches tensors through load, stage and store, which do nothing for
+ * fp32 and convert through the thread's scratch for bf16. */
 #pragma once
 #include "kernels/kernels.h"
 
@@ -87,11 +87,12 @@ enum { STRIP = 16 }; /* a matrix in scratch has room for a whole number of strip
 
 Matrix scratch_matrix(int64_t rows, int64_t columns);
 Matrix zero_matrix(int64_t rows, int64_t columns);
-Matrix copied_matrix(Matrix m);     /* in scratch, padded with zeros */
-Matrix transposed_matrix(Matrix m); /* likewise */
+Matrix copied_matrix(Matrix m); /* in scratch, padded with zeros */
 Matrix load_matrix(Matrix m);
 Matrix stage_matrix(Matrix m);
 void store_matrix(Matrix to, Matrix values);
+
+/* Products */
 
 typedef enum { A_B, A_BT, AT_B } Form; /* which factor is transposed */
 
@@ -102,14 +103,19 @@ static inline int64_t even_part(int64_t length, int64_t most) {
     return length ? round_up(ceil_div(length, ceil_div(length, most)), STRIP) : most;
 }
 
-void blas_open(void);
-bool has_avx512(void);
-bool has_bf16_instructions(void); /* and oneDNN to use them */
-/* c = (accumulate ? c : 0) + scale * a b, on the calling thread. c is fp32, and a and b have one type. A depth of 0
- * leaves c as it is. */
+/* Those that products use. products_open() finds them, and tests then try the others. */
+typedef struct {
+    bool avx512, bf16;
+} Instructions;
+
+extern Instructions instructions;
+void products_open(void);
+
+/* c = (accumulate ? c : 0) + scale * a b, on the calling thread. c is fp32, and a and b have one type. */
 void multiply(Matrix c, Form form, Matrix a, Matrix b, float scale, bool accumulate);
 /* The same for fp32 that is in cache already, and not for A_BT. It works on whole strips of b and c. */
 void small_product(Matrix c, Form form, Matrix a, Matrix b, float scale, bool accumulate);
+Matrix transposed_matrix(Matrix m); /* in scratch, padded with zeros */
 
 /* A small matrix of either type, laid out once for many products a bᵀ. */
 typedef struct {

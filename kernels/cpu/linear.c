@@ -92,8 +92,6 @@ static void compute_tile(const void *arguments, int64_t index) {
     Product p = tile_of(t, index, &column);
     bool accumulate = l->accumulate || t->form == AT_B;
     Matrix c = accumulate ? load_matrix(p.c) : stage_matrix(p.c);
-    if (!accumulate && depth_of(t->form, p.a) == 0)
-        for (int64_t r = 0; r < c.rows; r++) set_to(row_of(c, r), 0, c.columns);
     multiply(c, t->form, p.a, p.b, l->scale, accumulate);
     if (t->form == A_BT && l->bias) {
         const float *bias = load(l->type, l->bias, column, c.columns);

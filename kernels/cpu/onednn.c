@@ -25,7 +25,7 @@ dnnl_status_t dnnl_gemm_bf16bf16f32(char transpose_a, char transpose_b, dnnl_dim
 static bool may_use(dnnl_cpu_isa_t set) { return (dnnl_get_effective_cpu_isa() & set) == set; }
 
 bool onednn_can_multiply(void) { return may_use(dnnl_cpu_isa_avx512_core); }
-bool has_bf16_instructions(void) { return may_use(dnnl_cpu_isa_avx512_core_bf16); }
+bool onednn_has_bf16_instructions(void) { return may_use(dnnl_cpu_isa_avx512_core_bf16); }
 
 void onednn_multiply(Matrix c, Form form, Matrix a, Matrix b, float scale, bool accumulate) {
     dnnl_status_t status =
@@ -43,6 +43,6 @@ void onednn_multiply(Matrix c, Form form, Matrix a, Matrix b, float scale, bool 
 #else
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 bool onednn_can_multiply(void) { return false; }
-bool has_bf16_instructions(void) { return false; }
+bool onednn_has_bf16_instructions(void) { return false; }
 void onednn_multiply(Matrix c, Form form, Matrix a, Matrix b, float scale, bool accumulate) { abort(); }
 #endif

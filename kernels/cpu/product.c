@@ -2,6 +2,19 @@
 #include "kernels/cpu/product.h"
 
 #include "base/progress.h"
+#include "kernels/cpu/small_product.h"
+#include "kernels/cpu/vector.h"
+
+Instructions instructions;
+
+void products_open(void) {
+    static bool opened;
+    if (opened) return;
+    opened = true;
+    blas_open();
+    instructions.avx512 = has_avx512();
+    instructions.bf16 = onednn_has_bf16_instructions();
+}
 
 typedef struct {
     Multiply *multiply;
@@ -9,14 +22,16 @@ typedef struct {
 } Method;
 
 static Method method_for(Type type) {
-    if (type == TYPE_BF16 && has_bf16_instructions()) return (Method){onednn_multiply, 4096};
-    if (has_avx512()) return (Method){packed_multiply, 128};
+    if (type == TYPE_BF16 && instructions.bf16) return (Method){onednn_multiply, 4096};
+    if (instructions.avx512) return (Method){packed_multiply, 128};
     return (Method){blas_multiply, type == TYPE_BF16 ? 384 : 4096};
 }
 
 void multiply(Matrix c, Form form, Matrix a, Matrix b, float scale, bool accumulate) {
     Method method = method_for(a.type);
     int64_t depth = depth_of(form, a), step = even_part(depth, method.depth);
+    if (depth == 0 && !accumulate)
+        for (int64_t r = 0; r < c.rows; r++) set_to(row_of(c, r), 0, c.columns);
     int64_t mark = scratch_mark();
     for (int64_t first = 0; first < depth; first += step) {
         int64_t n = min64(step, depth - first);

@@ -33,14 +33,32 @@ static inline void multiply_strip(const Panel *p, int64_t column) {
     }
 }
 
-void multiply_panel(const Panel *p) {
-    for (int64_t column = 0; column < p->c.columns; column += STRIP) multiply_strip(p, column);
+/* What the bf16 instructions compute, spelled out. */
+static void multiply_pairs(const Panel *p, int64_t row, int64_t column) {
+    float sum = 0, *out = row_of(p->c, row) + column;
+    for (int64_t k = 0; k < p->b.rows; k++) {
+        uint16_t left[2], right[2];
+        memcpy(left, &p->left[row][k * p->step], sizeof left);
+        memcpy(right, row_of(p->b, k) + column, sizeof right);
+        sum += bf16_to_float(left[1]) * bf16_to_float(right[1]);
+        sum += bf16_to_float(left[0]) * bf16_to_float(right[0]);
+    }
+    *out = (p->accumulate ? *out : 0) + p->scale * sum;
 }
 
-static void multiply_panels(Matrix c, Form form, Matrix a, Panel *p) {
+void multiply_panel(const Panel *p) {
+    if (p->pairs) {
+        for (int64_t row = 0; row < p->c.rows; row++)
+            for (int64_t column = 0; column < round_up(p->c.columns, STRIP); column++) multiply_pairs(p, row, column);
+    } else {
+        for (int64_t column = 0; column < p->c.columns; column += STRIP) multiply_strip(p, column);
+    }
+}
+
+static void panel_by_panel(Matrix c, Form form, Matrix a, Panel *p) {
     void (*multiply_one)(const Panel *) = multiply_panel;
-#ifdef __x86_64__
-    if (has_avx512()) multiply_one = multiply_panel_avx512;
+#ifdef COMPILES_AVX512
+    if (instructions.avx512) multiply_one = multiply_panel_avx512;
 #endif
     p->step = form == AT_B ? a.stride : 1;
     for (int64_t row = 0; row < c.rows; row += PANEL_ROWS) {
@@ -52,7 +70,7 @@ static void multiply_panels(Matrix c, Form form, Matrix a, Panel *p) {
 }
 
 void small_product(Matrix c, Form form, Matrix a, Matrix b, float scale, bool accumulate) {
-    multiply_panels(c, form, a, &(Panel){.b = b, .scale = scale, .accumulate = accumulate});
+    panel_by_panel(c, form, a, &(Panel){.b = b, .scale = scale, .accumulate = accumulate});
 }
 
 void transpose(Matrix to, Matrix m) {
@@ -65,8 +83,8 @@ void transpose(Matrix to, Matrix m) {
 
 Matrix transposed_matrix(Matrix m) {
     void (*transpose_one)(Matrix, Matrix) = transpose;
-#ifdef __x86_64__
-    if (has_avx512()) transpose_one = transpose_avx512;
+#ifdef COMPILES_AVX512
+    if (instructions.avx512) transpose_one = transpose_avx512;
 #endif
     Matrix t = scratch_matrix(m.columns, m.rows);
     transpose_one(t, m);
@@ -84,15 +102,15 @@ static Matrix paired(Matrix m) {
 }
 
 Transpose transpose_of(Matrix m) {
-    bool pairs = m.type == TYPE_BF16 && has_bf16_instructions();
+    bool pairs = m.type == TYPE_BF16 && instructions.bf16;
     return (Transpose){transposed_matrix(pairs ? paired(m) : m), pairs};
 }
 
 Matrix times_transpose(Matrix a, Transpose b, float scale) {
     Matrix c = scratch_matrix(a.rows, b.matrix.columns);
     int64_t mark = scratch_mark();
-    multiply_panels(c, A_B, b.pairs ? paired(a) : load_matrix(a),
-                    &(Panel){.b = b.matrix, .scale = scale, .pairs = b.pairs});
+    panel_by_panel(c, A_B, b.pairs ? paired(a) : load_matrix(a),
+                   &(Panel){.b = b.matrix, .scale = scale, .pairs = b.pairs});
     scratch_release(mark);
     return c;
 }

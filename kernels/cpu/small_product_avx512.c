@@ -1,7 +1,7 @@
 /* The innermost loops in AVX-512, where a strip is one vector. None may run unless has_avx512(). */
 #include "kernels/cpu/small_product.h"
 
-#ifdef __x86_64__
+#ifdef COMPILES_AVX512
 #include <immintrin.h>
 
 #define AVX512 __attribute__((target("avx512f,avx512bw,avx512vl,avx512bf16")))
@@ -11,7 +11,7 @@ bool has_avx512(void) { return __builtin_cpu_supports("avx512bw") && __builtin_c
 
 enum { MOST_STRIPS = 4 };
 
-SPECIALISED void multiply_strips(const Panel *p, int64_t column, int strips, bool pairs) {
+SPECIALISED void multiply_in_registers(const Panel *p, int64_t column, int strips, bool pairs) {
     __m512 sums[PANEL_ROWS][MOST_STRIPS];
     UNROLLED(r, PANEL_ROWS) UNROLLED(s, strips) {
         sums[r][s] = _mm512_setzero_ps();
@@ -42,9 +42,9 @@ SPECIALISED void multiply_strips(const Panel *p, int64_t column, int strips, boo
 /* A loop for each constant number of strips, so that the sums stay in registers. */
 SPECIALISED void multiply_columns(const Panel *p, bool pairs) {
     int64_t end = round_up(p->c.columns, STRIP), column = 0;
-    for (; column + 4 * STRIP <= end; column += 4 * STRIP) multiply_strips(p, column, 4, pairs);
-    for (; column + 2 * STRIP <= end; column += 2 * STRIP) multiply_strips(p, column, 2, pairs);
-    if (column < end) multiply_strips(p, column, 1, pairs);
+    for (; column + 4 * STRIP <= end; column += 4 * STRIP) multiply_in_registers(p, column, 4, pairs);
+    for (; column + 2 * STRIP <= end; column += 2 * STRIP) multiply_in_registers(p, column, 2, pairs);
+    if (column < end) multiply_in_registers(p, column, 1, pairs);
 }
 
 AVX512 void multiply_panel_avx512(const Panel *p) {

@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #include "base/progress.h"
-#include "kernels/cpu/cpu.h"
+#include "kernels/cpu/product.h"
 #include "kernels/cpu/vector.h"
 #include "kernels/kernels.h"
 
@@ -46,7 +46,7 @@ TEST(blas_keeps_no_threads_and_no_fallback_kernels) {
 }
 
 TEST(the_device_names_its_bf16_instructions) {
-    assert_int_equal(strstr(described("", 1), "with bf16 instructions") != NULL, has_bf16_instructions());
+    assert_int_equal(strstr(described("", 1), "with bf16 instructions") != NULL, onednn_has_bf16_instructions());
     assert_null(strstr(described("DNNL_MAX_CPU_ISA=AVX512_CORE", 1), "bf16"));
 }
 

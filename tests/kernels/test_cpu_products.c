@@ -1,4 +1,4 @@
-/* The CPU's methods of multiplying. The kernels' cases reach only those that this processor prefers. */
+/* The CPU's methods of multiplying. */
 #include "tests/support/support.h"
 
 #include <math.h>
@@ -63,7 +63,6 @@ static void check_method(Multiply *method, Type type) {
 }
 
 TEST(every_method_is_exact_and_stays_within_its_matrices) {
-    blas_open();
     for (Type type = TYPE_F32; type <= TYPE_BF16; type++) {
         check_method(multiply, type);
         check_method(blas_multiply, type);
@@ -76,26 +75,34 @@ TEST(so_is_onednn_with_or_without_the_bf16_instructions) {
     check_method(onednn_multiply, TYPE_BF16);
 }
 
-/* A lone tile runs outside a team of threads, where a library would start its own and split the long sum. */
-TEST(a_library_takes_no_threads_of_its_own) {
-    enum { ROWS = 16, IN = 4096 };
-    static uint16_t x[IN * ROWS];
-    static float gradients[2][ROWS * ROWS];
+typedef struct {
+    Multiply *method;
+    Matrix c, x;
+} Square;
+
+static void square(const void *arguments, __attribute__((unused)) int64_t index) {
+    const Square *s = arguments;
+    s->method(s->c, AT_B, s->x, s->x, 1, false);
+}
+
+/* A lone task runs outside a team of threads, where a library would start its own and split the long sum. */
+static void check_threads(Multiply *method) {
+    enum { WIDTH = 16, DEPTH = 4096 };
+    static uint16_t x[DEPTH * WIDTH];
     for (int i = 0; i < COUNT_OF(x); i++) x[i] = float_to_bf16(random_uniform(1, i));
+    Matrix factor = {.type = TYPE_BF16, .data = x, .rows = DEPTH, .columns = WIDTH, .stride = WIDTH};
+    Matrix results[] = {zero_matrix(WIDTH, WIDTH), zero_matrix(WIDTH, WIDTH)};
     for (int pass = 0; pass < 2; pass++) {
         omp_set_num_threads(pass ? 8 : 1);
-        LinearArgs a = {.type = TYPE_BF16,
-                        .x = x,
-                        .d_y = x,
-                        .d_weight = gradients[pass],
-                        .rows = IN,
-                        .in = ROWS,
-                        .out = ROWS,
-                        .scale = 1};
-        cpu_backend(0, 1)->linear_weight_grad(&a, NULL);
+        parallel_for(square, &(Square){method, results[pass], factor}, 1, 1);
     }
-    assert_true(gradients[0][0] > 1000);
-    assert_memory_equal(gradients[0], gradients[1], sizeof gradients[0]);
+    assert_true(row_of(results[0], 0)[0] > 1000);
+    assert_memory_equal(results[0].data, results[1].data, WIDTH * WIDTH * sizeof(float));
+}
+
+TEST(a_library_takes_no_threads_of_its_own) {
+    check_threads(blas_multiply);
+    if (onednn_can_multiply()) check_threads(onednn_multiply);
 }
 
 static Matrix random_matrix(int64_t rows, int64_t columns) {
@@ -104,7 +111,6 @@ static Matrix random_matrix(int64_t rows, int64_t columns) {
     return m;
 }
 
-/* A processor runs only one of the two in the kernels' cases. */
 TEST(small_products_have_the_same_bits_in_any_instructions) {
     for (int64_t columns = 1; columns <= 8 * STRIP; columns += 7) {
         Matrix a = random_matrix(1 + columns % PANEL_ROWS, 37), b = random_matrix(37, columns);
@@ -128,6 +134,7 @@ TEST(transposes_have_the_same_bits_in_any_instructions) {
 }
 
 int main(void) {
+    products_open();
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_method_is_exact_and_stays_within_its_matrices),
         cmocka_unit_test(so_is_onednn_with_or_without_the_bf16_instructions),
