@@ -203,7 +203,11 @@ static bool is_the_model_to_train(const Job *job) {
 }
 
 bool reference_score_and_load(Job *job, int64_t end_step, Error *err) {
-    Range progress = {0, count_lacking_steps(job, end_step)};
+    Range lacking[SPLITS], progress = {0, 0};
+    for (int i = 0; i < SPLITS; i++) {
+        lacking[i] = lacking_steps(job, split_at(job, i), end_step);
+        progress.end += range_size(lacking[i]);
+    }
     bool loads_twice = progress.end > 0 && !is_the_model_to_train(job);
     if (loads_twice)
         job_load_weights(job, &job->reference.source);
@@ -212,8 +216,7 @@ bool reference_score_and_load(Job *job, int64_t end_step, Error *err) {
     weight_source_close(&job->reference.source);
     if (progress.end > 0) watchdog_phase("scoring", 0);
     for (int i = 0; i < SPLITS; i++)
-        if (!score_steps(job, split_at(job, i), lacking_steps(job, split_at(job, i), end_step), &progress, err))
-            return false;
+        if (!score_steps(job, split_at(job, i), lacking[i], &progress, err)) return false;
     if (loads_twice) job_load(job);
     return true;
 }

@@ -247,14 +247,7 @@ static void begin_output(const Pass *p, const Decoder *d, const DecoderLayer *l)
 }
 
 static void finish_output(const Pass *p, const Decoder *d, const DecoderLayer *l) {
-    if (l->has_shared_expert)
-        RUN(p, residual,
-            &(ResidualArgs){.type = p->type,
-                            .sum = l->y,
-                            .x = l->y,
-                            .branch = l->middle,
-                            .rows = p->pack->rows,
-                            .width = d->config->width});
+    if (l->has_shared_expert) add_branch(p, l->y, l->middle, p->pack->rows, d->config->width);
 }
 
 void decoder_attention_forward(const Pass *p, const Decoder *d, int layer, MixerStep step) {

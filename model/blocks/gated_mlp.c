@@ -89,9 +89,7 @@ static void add_window(const Pass *p, const GatedMlp *mlp, Rows window, void *y,
     }
     gated_window_forward(p, mlp, window, result_of(p, mlp, window), x, OVERWRITE);
     norm_forward(p, &mlp->post_norm, window.count, mlp->normed, result_of(p, mlp, window));
-    RUN(p, residual,
-        &(ResidualArgs){
-            .type = p->type, .sum = y, .x = y, .branch = mlp->normed, .rows = window.count, .width = mlp->down.out});
+    add_branch(p, y, mlp->normed, window.count, mlp->down.out);
 }
 
 void gated_mlp_forward(const Pass *p, const GatedMlp *mlp, Rows rows, void *y, const void *x) {

@@ -29,6 +29,11 @@ void copy_elements(const Pass *p, void *to, const void *from, int64_t count) {
 void zero_elements(const Pass *p, void *array, int64_t count) { RUN(p, fill, array, 0, count * type_bytes(p->type)); }
 
 /* A failure of the device stays set, and whoever runs the stages reports it. */
+void add_branch(const Pass *p, void *y, const void *branch, int64_t rows, int64_t width) {
+    RUN(p, residual,
+        &(ResidualArgs){.type = p->type, .sum = y, .x = y, .branch = branch, .rows = rows, .width = width});
+}
+
 void wait_for_stream(const Pass *p) {
     Error err;
     bool drained = false;

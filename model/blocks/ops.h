@@ -76,6 +76,7 @@ float *gradient_of(const Pass *p, Param param);    /* NULL also if it is frozen 
 void move_rows(const Pass *p, MoveRowsArgs move); /* a type that is not set is the compute type */
 void copy_elements(const Pass *p, void *to, const void *from, int64_t count);
 void zero_elements(const Pass *p, void *array, int64_t count);
+void add_branch(const Pass *p, void *y, const void *branch, int64_t rows, int64_t width); /* y += branch */
 
 /* These make the host wait, so a step never calls them outside debug mode. `upload` frees the table. */
 void wait_for_stream(const Pass *p);

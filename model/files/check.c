@@ -5,6 +5,7 @@
 
 #include "base/hash.h"
 #include "base/memory.h"
+#include "model/files/weights.h"
 
 /* Transformers 5 saves such a release the usual way round, under the same names. At most one of the two is square. */
 static bool is_transposed(const TextConfig *text, const StoredTensor *t) {
@@ -14,10 +15,6 @@ static bool is_transposed(const TextConfig *text, const StoredTensor *t) {
         return t->shape.size[1] == text->width;
     return ends_with(t->name, strf(".%s.%s", names->experts, names->gated_mlp.fused_down).text) &&
            t->shape.size[2] == text->width;
-}
-
-static bool in_draft_head(const Config *config, const StoredTensor *t) {
-    return config->draft_head && starts_with(t->name, config->draft_head);
 }
 
 Naming naming_of(const Config *config, const TensorFiles *files) {

@@ -154,12 +154,15 @@ int copies_in_file(const Parameters *p, int buffer, FileKind kind) {
     return kind == FILE_OF_ADAPTER && p->tied && buffer == buffer_of(p, p->token_table) ? 2 : 1;
 }
 
+bool in_draft_head(const Config *config, const StoredTensor *t) {
+    return config->draft_head && starts_with(t->name, config->draft_head);
+}
+
 /* The tensors are sorted by name, so these are neighbours. */
 Copied draft_head_in(const Config *config, const TensorFiles *model) {
     Range found = {0, 0};
-    for (int64_t i = 0; config->draft_head && i < model->count; i++)
-        if (starts_with(model->tensors[i].name, config->draft_head))
-            found = (Range){found.end ? found.first : i, i + 1};
+    for (int64_t i = 0; i < model->count; i++)
+        if (in_draft_head(config, &model->tensors[i])) found = (Range){found.end ? found.first : i, i + 1};
     return (Copied){.from = model, .tensors = found};
 }
 

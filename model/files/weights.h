@@ -34,6 +34,7 @@ typedef struct {
     Range tensors;
 } Copied;
 
+bool in_draft_head(const Config *config, const StoredTensor *tensor);
 Copied draft_head_in(const Config *config, const TensorFiles *model);
 
 /* A safetensors file of whole buffers, which may be written in any order. */

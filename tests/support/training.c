@@ -115,6 +115,28 @@ float *tensor_values(TensorFiles *files, const StoredTensor *tensor) {
     return values;
 }
 
+const char *rewritten_model(const char *model, Rewrite *rewrite, const void *context) {
+    const char *folder = fresh_path("model");
+    run(0, "cp -r %s %s", model, folder);
+    TensorFiles files = open_tensors(model);
+    TensorHeader header = {0};
+    Text values = {0}, file = {0};
+    for (const StoredTensor *t = files.tensors; t < files.tensors + files.count; t++) {
+        float *tensor = tensor_values(&files, t);
+        rewrite(&header, t, tensor, context);
+        text_append(&values, tensor, shape_elements(t->shape) * (int64_t)sizeof(float));
+        free(tensor);
+    }
+    tensor_header_finish(&header, &file);
+    text_append(&file, values.data, values.size);
+    Error err;
+    assert_ok(file_write_all(string("%s/model.safetensors", folder), file.data, file.size, &err), err);
+    free(file.data);
+    free(values.data);
+    tensor_files_close(&files);
+    return folder;
+}
+
 /* The squared distance of a tensor from its namesake in `other`, or from zero. */
 static double squared_distance(TensorFiles *files, const StoredTensor *tensor, TensorFiles *other) {
     const StoredTensor *namesake = other ? tensor_find(other, tensor->name) : NULL;

@@ -32,6 +32,9 @@ double metric(const char *output, int step, const char *name);
 /* A path is a safetensors file, or a folder with a model or an adapter. */
 TensorFiles open_tensors(const char *path);
 float *tensor_values(TensorFiles *files, const StoredTensor *tensor); /* release with free() */
+/* Adds a tensor to the header, under any names and shapes, and may reorder its values in place. */
+typedef void Rewrite(TensorHeader *header, const StoredTensor *tensor, float *values, const void *context);
+const char *rewritten_model(const char *model, Rewrite *rewrite, const void *context); /* a new folder, in fp32 */
 /* The largest |got - want| / |want| among the tensors of `want`. A tensor that is nearly zero is held to a tenth of the
  * typical size instead. With `origin`, sizes are distances from it. */
 double worst_error(const char *got, const char *want, const char *origin);

@@ -46,31 +46,18 @@ static bool has_tensor(const char *model, const char *name) {
     return found;
 }
 
+static void under_other_root(TensorHeader *header, const StoredTensor *t, __attribute__((unused)) float *values,
+                             const void *context) {
+    static const char *const roots[] = {"model.language_model.", "model.vision_tower.", "model.multi_modal_projector."};
+    const char *const *new_roots = context;
+    int i = 0;
+    while (i < COUNT_OF(roots) - 1 && !starts_with(t->name, roots[i])) i++;
+    tensor_header_add(header, string("%s%s", new_roots[i], t->name + strlen(roots[i])), t->shape, TYPE_F32);
+}
+
 /* A copy of the fixture's model, whose tensors have other roots. */
 static const char *renamed(const char *text, const char *tower, const char *projector) {
-    const char *roots[][2] = {
-        {"model.language_model.", text}, {"model.vision_tower.", tower}, {"model.multi_modal_projector.", projector}};
-    const char *folder = fresh_path("model"), *path = string("%s/model.safetensors", folder);
-    run(0, "cp -r " MODEL " %s", folder);
-    TensorFiles files = open_tensors(MODEL);
-    TensorHeader header = {0};
-    Text values = {0}, file = {0};
-    for (const StoredTensor *t = files.tensors; t < files.tensors + files.count; t++) {
-        int i = 0;
-        while (i < COUNT_OF(roots) - 1 && !starts_with(t->name, roots[i][0])) i++;
-        tensor_header_add(&header, string("%s%s", roots[i][1], t->name + strlen(roots[i][0])), t->shape, TYPE_F32);
-        float *tensor = tensor_values(&files, t);
-        text_append(&values, (const char *)tensor, shape_elements(t->shape) * (int64_t)sizeof(float));
-        free(tensor);
-    }
-    tensor_header_finish(&header, &file);
-    text_append(&file, values.data, values.size);
-    Error err;
-    assert_ok(file_write_all(path, file.data, file.size, &err), err);
-    free(file.data);
-    free(values.data);
-    tensor_files_close(&files);
-    return folder;
+    return rewritten_model(MODEL, under_other_root, (const char *[]){text, tower, projector});
 }
 
 static void each_naming_trains_alike_and_is_saved_as_it_came(void **state) {

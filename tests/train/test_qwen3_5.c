@@ -37,36 +37,20 @@ static void add_experts_apart(TensorHeader *header, const StoredTensor *t) {
 }
 
 /* As some fine-tunes are: with the decoder's experts one by one, beside Qwen3.6's draft head, whose own are fused. */
-static const char *with_experts_apart(void) {
-    const char *folder = fresh_path("model");
-    run(0, "cp -r " MODEL " %s", folder);
-    TensorFiles files = open_tensors(MODEL);
-    TensorHeader header = {0};
-    Text values = {0}, file = {0};
-    for (const StoredTensor *t = files.tensors; t < files.tensors + files.count; t++) {
-        float *tensor = tensor_values(&files, t);
-        text_append(&values, tensor, shape_elements(t->shape) * (int64_t)sizeof(float));
-        free(tensor);
-        if (!strstr(t->name, ".experts."))
-            tensor_header_add(&header, t->name, t->shape, TYPE_F32);
-        else if (starts_with(t->name, "mtp."))
-            tensor_header_add(&header, "mtp.layers.0.mlp.experts.gate_up_proj", t->shape, TYPE_F32);
-        else
-            add_experts_apart(&header, t);
-    }
-    tensor_header_finish(&header, &file);
-    text_append(&file, values.data, values.size);
-    Error err;
-    assert_ok(file_write_all(string("%s/model.safetensors", folder), file.data, file.size, &err), err);
-    free(file.data);
-    free(values.data);
-    tensor_files_close(&files);
-    return folder;
+static void with_experts_apart(TensorHeader *header, const StoredTensor *t, __attribute__((unused)) float *values,
+                               __attribute__((unused)) const void *context) {
+    if (!strstr(t->name, ".experts."))
+        tensor_header_add(header, t->name, t->shape, TYPE_F32);
+    else if (starts_with(t->name, "mtp."))
+        tensor_header_add(header, "mtp.layers.0.mlp.experts.gate_up_proj", t->shape, TYPE_F32);
+    else
+        add_experts_apart(header, t);
 }
 
 TEST(experts_that_are_stored_apart_train_alike_and_are_saved_so) {
     const char *fused = train_on(QWEN3_5_FIXTURE, 1, "");
-    const char *apart = train_on(QWEN3_5_FIXTURE, 1, string("--model_name_or_path %s", with_experts_apart()));
+    const char *apart = train_on(QWEN3_5_FIXTURE, 1,
+                                 string("--model_name_or_path %s", rewritten_model(MODEL, with_experts_apart, NULL)));
     assert_near(metric(apart, 4, "loss"), metric(fused, 4, "loss"), 1e-5);
     TensorFiles saved = open_tensors(apart);
     assert_non_null(tensor_find(&saved, "model.language_model.layers.2.mlp.experts.3.up_proj.weight"));

@@ -2,6 +2,8 @@
  * and ms-swift's settings for it. */
 #include "tests/support/training.h"
 
+#include "base/memory.h"
+
 #define MODEL QWEN_VL_FIXTURE "/model"
 #define GATE_UP "model.language_model.layers.0.mlp.experts.gate_up_proj"
 
@@ -40,49 +42,34 @@ static int64_t last_size(const char *model, const char *name) {
     return size;
 }
 
-static void append_transposed(Text *values, const float *tensor, Shape shape) {
-    int64_t rows = shape.size[1], columns = shape.size[2];
-    for (int64_t i = 0; i < shape_elements(shape); i++) {
+static void transpose_each(float *values, Shape shape) {
+    int64_t rows = shape.size[1], columns = shape.size[2], count = shape_elements(shape);
+    float *before = memcpy(NEW(float, count), values, count * sizeof *values);
+    for (int64_t i = 0; i < count; i++) {
         int64_t expert = i / (rows * columns), column = i / rows % columns, row = i % rows;
-        text_append(values, &tensor[(expert * rows + row) * columns + column], sizeof(float));
+        values[i] = before[(expert * rows + row) * columns + column];
     }
+    free(before);
 }
 
-/* A copy of the fixture's model, as transformers 5 saves it. */
-static const char *with_experts_the_usual_way_round(void) {
-    const char *folder = fresh_path("model");
-    run(0, "cp -r " MODEL " %s", folder);
-    TensorFiles files = open_tensors(MODEL);
-    TensorHeader header = {0};
-    Text values = {0}, file = {0};
-    for (const StoredTensor *t = files.tensors; t < files.tensors + files.count; t++) {
-        float *tensor = tensor_values(&files, t);
-        Shape shape = t->shape;
-        if (strstr(t->name, ".experts.")) {
-            append_transposed(&values, tensor, shape);
-            shape.size[1] = t->shape.size[2];
-            shape.size[2] = t->shape.size[1];
-        } else {
-            text_append(&values, tensor, shape_elements(shape) * (int64_t)sizeof(float));
-        }
-        tensor_header_add(&header, t->name, shape, TYPE_F32);
-        free(tensor);
+/* As transformers 5 saves the fixture's model. */
+static void with_experts_the_usual_way_round(TensorHeader *header, const StoredTensor *t, float *values,
+                                             __attribute__((unused)) const void *context) {
+    Shape shape = t->shape;
+    if (strstr(t->name, ".experts.")) {
+        transpose_each(values, shape);
+        shape.size[1] = t->shape.size[2];
+        shape.size[2] = t->shape.size[1];
     }
-    tensor_header_finish(&header, &file);
-    text_append(&file, values.data, values.size);
-    Error err;
-    assert_ok(file_write_all(string("%s/model.safetensors", folder), file.data, file.size, &err), err);
-    free(file.data);
-    free(values.data);
-    tensor_files_close(&files);
-    return folder;
+    tensor_header_add(header, t->name, shape, TYPE_F32);
 }
 
 static void both_layouts_of_the_experts_train_alike_and_are_saved_as_they_came(void **state) {
     (void)state;
     const char *released = train_on(QWEN_VL_FIXTURE, 1, "");
     const char *usual =
-        train_on(QWEN_VL_FIXTURE, 1, string("--model_name_or_path %s", with_experts_the_usual_way_round()));
+        train_on(QWEN_VL_FIXTURE, 1,
+                 string("--model_name_or_path %s", rewritten_model(MODEL, with_experts_the_usual_way_round, NULL)));
     assert_near(metric(usual, 4, "loss"), metric(released, 4, "loss"), 1e-5);
     assert_int_equal(last_size(released, GATE_UP), 2 * 16);
     assert_int_equal(last_size(usual, GATE_UP), 24);
